@@ -1,0 +1,1 @@
+"""Networks, algorithms and the learner. Knows no environment."""

@@ -1,0 +1,1 @@
+"""Rollouts, normalisers, the trainer, sweeps and checkpoints."""

@@ -1,0 +1,82 @@
+"""What the trainer asks of an environment."""
+
+import abc
+from typing import Any, Protocol
+
+import jax
+
+from rljax._core.records import PyTree, Record
+
+
+class TimeStep(Record):
+    """What followed one action.
+
+    `obs` is the true successor, a pytree: at an episode's end, its final observation. `reward`,
+    `terminated` (the task ended) and `truncated` (a time limit cut it short) have shape `[]`.
+    `info` is a flat dict of scalars, which the trainer reads at an episode's last step.
+
+    Example:
+        >>> import rljax
+        >>> rljax.TimeStep(obs=[0.0], reward=1.0, terminated=False, truncated=True).truncated
+        True
+    """
+
+    obs: PyTree
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: dict[str, Any] | None = None
+
+
+class Env(Protocol):
+    """One pure environment. It never resets itself: the trainer batches and resets it.
+
+    Example:
+        >>> import jax.numpy as jnp, rljax
+        >>> class Coin:
+        ...     action_space = rljax.Discrete(2)
+        ...     def reset(self, key):
+        ...         return (), jnp.zeros(1)
+        ...     def step(self, key, env_state, action):
+        ...         return (), rljax.TimeStep(
+        ...             obs=jnp.zeros(1), reward=action, terminated=True, truncated=False
+        ...         )
+        >>> rljax.envs.check(Coin())
+    """
+
+    action_space: PyTree
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        """Returns `(env_state, obs)` at the start of an episode."""
+
+    def step(self, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        """Returns the next `env_state` and what followed `action`."""
+
+
+class Simulator(Protocol):
+    """`B` running copies of a host environment. All leaves are NumPy arrays `[B, ...]`."""
+
+    def reset(self, seed: int) -> PyTree:
+        """Starts a new episode in every copy and returns the observations."""
+
+    def step(self, action: PyTree) -> tuple[TimeStep, PyTree, Any]:
+        """Returns `(timestep, obs, live)`, in arrays that no later step overwrites.
+
+        `timestep.obs` is the true successor and `obs` is what to act on next. `live` is false
+        where the simulator spent this step on a reset and ignored the action.
+        """
+
+    def close(self) -> None:
+        """Releases the copies."""
+
+
+class HostEnv(abc.ABC):
+    """An environment that runs outside JAX. Only `Trainer` takes one."""
+
+    action_space: PyTree
+    # One step with the shapes, dtypes and `info` names of all steps, and no batch axis.
+    example: TimeStep
+
+    @abc.abstractmethod
+    def open(self, num_envs: int) -> Simulator:
+        """Starts `num_envs` copies that share nothing with those opened before."""
