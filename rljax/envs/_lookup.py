@@ -1,0 +1,40 @@
+"""Refusals that `make` and the adapters share: unknown names and options, missing packages."""
+
+import difflib
+import importlib
+from collections.abc import Collection, Iterable
+from types import ModuleType
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the known name most like `name`, or nothing."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name[:100].lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[matches[0]]!r}?" if matches else ""
+
+
+def check_name(library: str, name: str, known: Collection[str]) -> None:
+    """Refuses a name that the library has not registered."""
+    if name not in known:
+        hint = nearest(name, known).replace("'", f"'{library}:", 1)
+        raise ValueError(f"Unknown environment {f'{library}:{name}'!r}.{hint}")
+
+
+def check_options(name: str, options: Iterable[str], known: Collection[str]) -> None:
+    """Refuses an option that the environment does not have."""
+    for option in options:
+        if option not in known:
+            raise ValueError(
+                f"{name} has no option {option!r}.{nearest(option, known)}"
+                f" Its options: {', '.join(sorted(known)) or 'none'}."
+            )
+
+
+def require(module: str, requirement: str) -> ModuleType:
+    """Imports an optional package, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{error}. This environment needs it: pip install {requirement}", name=error.name
+        ) from error
