@@ -2,11 +2,13 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Collection
 from typing import Any
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -48,3 +50,53 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Refuses a value that is none of `choices`."""
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_flags(name: str, values: np.ndarray) -> None:
+    """Refuses anything but 0 and 1, such as weights or discounts passed for flags."""
+    bad = (values != 0) & (values != 1)
+    if bad.any():
+        raise ValueError(f"{name} must hold only booleans, or 0 and 1, got {values[bad].flat[0]}")
+
+
+def check_axis(axis: Any, shape: tuple[int, ...]) -> int:
+    """Refuses an axis that `shape` lacks, and returns it counted from the front."""
+    integer = isinstance(axis, numbers.Integral) and not isinstance(axis, bool)
+    if not (integer and -len(shape) <= axis < len(shape)):
+        raise ValueError(f"axis {axis!r} is no axis of an array of shape {shape}")
+    return int(axis) % len(shape)
+
+
+def check_time_axis(axis: Any, shape: tuple[int, ...]) -> int:
+    """As `check_axis`, and refuses a sequence of no steps."""
+    axis = check_axis(axis, shape)
+    if shape[axis] == 0:
+        raise ValueError(f"axis {axis} of shape {shape} is time, and must have at least one step")
+    return axis
+
+
+def known_values(x: Any, mask: Any = None) -> np.ndarray:
+    """The live entries of `x`; none if they are traced or lie on another host."""
+    if is_traced((x, mask)) or not all(getattr(a, "is_fully_addressable", True) for a in (x, mask)):
+        return np.empty(0)
+    return np.asarray(x) if mask is None else np.asarray(x)[np.asarray(mask, bool)]
+
+
+def as_array(name: str, value: Any) -> Any:
+    """Makes an array of real numbers; what is on the host stays there, and so stays concrete."""
+    try:
+        if not isinstance(value, jax.Array):
+            value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array with rows of one length: {error}") from None
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, bool, jnp.integer)):
+        raise TypeError(f"{name} must hold real numbers, got {reprlib.repr(value)}")
+    return value
+
+
+def as_static(name: str, value: Any) -> Any:
+    """Makes a value fit to be a static argument of `jax.jit`."""
+    value = tuple(value) if isinstance(value, list) else value
+    if isinstance(value, jax.Array | np.ndarray):
+        raise ValueError(f"{name} must be static: a Python value, not an array or a traced one")
+    return value
