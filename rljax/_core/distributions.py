@@ -401,17 +401,20 @@ class Joint(Distribution):
         return _total(self._map(lambda p, q: p.kl(q), other=other.parts))
 
     def _noise(self, key: jax.Array) -> PyTree:
-        parts, structure = jax.tree.flatten(self.parts, is_leaf=_is_distribution)
+        parts, structure = self._split()
         keys = jax.random.split(key, len(parts))
         return structure.unflatten(part._noise(keys[i]) for i, part in enumerate(parts))
 
     def _sample(self, noise: PyTree) -> PyTree:
         return self._map(lambda part, noise: part._sample(noise), noise=noise)
 
+    def _split(self) -> tuple[list[Distribution], Any]:
+        return jax.tree.flatten(self.parts, is_leaf=_is_distribution)
+
     def _map(self, function: Any, **named: PyTree) -> PyTree:
         """Applies `function(part, piece)` to each part and its piece of the one named tree."""
         ((name, tree),) = named.items()
-        parts, structure = jax.tree.flatten(self.parts, is_leaf=_is_distribution)
+        parts, structure = self._split()
         try:
             pieces = structure.flatten_up_to(tree)
         except ValueError as error:
@@ -493,7 +496,7 @@ def _broadcast(name: str, x: jax.Array, **named: jax.Array) -> jax.Array:
     """Repeats a scalar or one event over the shape of the one named array; refuses the rest."""
     (like,) = named.values()
     one_event = x.ndim <= like.ndim and x.size == math.prod(x.shape[-1:]) == like.shape[-1]
-    if x.ndim > 0 and not one_event:
+    if x.shape not in ((), like.shape) and not one_event:
         check_same_shape(**named, **{name: x})
     return jnp.broadcast_to(x, like.shape)
 
