@@ -1,0 +1,188 @@
+"""Learning curves and sweep pictures. Drawing needs matplotlib; importing this module does not."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["curves", "heatmap"]
+
+_Metrics = Mapping[str, Any]
+_MAX_POINTS = 150
+
+
+def curves(
+    metrics: _Metrics | Sequence[_Metrics | Sequence[_Metrics]],
+    *,
+    metric: str = "episode_return",
+    labels: Sequence[str] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Host-only: draws a metric against environment steps, and returns the axes.
+
+    `metrics` is what `Trainer.run` or `sweep` gives: arrays `[iterations]` for one run,
+    `[seeds, iterations]` for one curve with a band, or `[settings, seeds, iterations]` for a curve
+    a setting. A list draws each entry's curves; an entry that is itself a list holds the seeds of
+    one curve, which may differ in length. `labels` has one text a curve.
+
+    A curve is the mean over seeds, and its band one standard deviation, held within the seeds'
+    range. Long runs are averaged down to 150 points. Episode metrics are weighted by
+    `num_episodes`, so an iteration in which no episode ended counts for nothing.
+
+    Example:
+        >>> import matplotlib.figure, rljax.plot
+        >>> metrics = {"episode_return": [0, 9, 20], "num_episodes": [0, 2, 1]}
+        >>> ax = rljax.plot.curves(metrics, ax=matplotlib.figure.Figure().subplots())
+        >>> ax.lines[0].get_ydata()
+        array([ 9., 20.])
+    """
+    entries = [metrics] if isinstance(metrics, Mapping) else list(metrics)
+    groups = [group for entry in entries for group in _groups(entry, metric)]
+    if not groups or not all(groups):
+        raise ValueError("metrics holds no run")
+    if labels is not None and (isinstance(labels, str) or len(labels) != len(groups)):
+        raise ValueError(f"labels must be a list of {len(groups)}, one a curve, got {labels!r}")
+    in_steps = all("num_steps" in run for group in groups for run in group)
+    ax = _axes(ax)
+    lines = []
+    for i, group in enumerate(groups):
+        x, seeds = _resample(group, metric, in_steps)
+        mean, std = np.nanmean(seeds, axis=0), np.nanstd(seeds, axis=0)
+        # The ten default colours repeat, so later curves change their dashes.
+        style = ["-", "--", ":", "-."][i // 10 % 4]
+        lines += ax.plot(x, mean, linestyle=style, marker="o" if len(x) == 1 else None)
+        if len(group) > 1:
+            low = np.maximum(mean - std, np.nanmin(seeds, axis=0))
+            high = np.minimum(mean + std, np.nanmax(seeds, axis=0))
+            ax.fill_between(x, low, high, color=lines[-1].get_color(), alpha=0.18, linewidth=0)
+    if not any(len(line.get_xydata()) for line in lines):  # type: ignore[arg-type]
+        note = "no episode has ended" if _is_episodic(metric) else "no finite value"
+        ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
+    band = " (mean ± s.d. over seeds)" if any(len(group) > 1 for group in groups) else ""
+    ax.set_ylabel(metric.replace("_", " ") + band, parse_math=False)
+    ax.set_xlabel("environment steps" if in_steps else "iterations")
+    ax.xaxis.set_major_formatter(_short_count)
+    ax.grid(alpha=0.25)
+    ax.spines[["top", "right"]].set_visible(False)
+    if labels is not None:
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        legend = ax.legend(
+            lines, map(str, labels), frameon=False, fontsize="small", **(place if i > 3 else {})
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return ax
+
+
+def heatmap(
+    ranking: Sequence[Mapping[str, Any]], /, *, ax: "Axes | None" = None, **fields: Sequence[Any]
+) -> "Axes":
+    """Host-only: draws the scores of a sweep over two fields, and returns the axes.
+
+    `ranking` is the sweep's `result.ranking()`, and `fields` are the two lists that `rljax.grid`
+    took, in the same order: the first gives the rows. A setting with no score stays blank.
+
+    Example:
+        >>> import matplotlib.figure, rljax.plot
+        >>> ranking = [{"index": 1, "iqm": 480.0}, {"index": 0, "iqm": 120.0}]
+        >>> ax = matplotlib.figure.Figure().subplots()
+        >>> ax = rljax.plot.heatmap(ranking, gamma=[0.99], learning_rate=[1e-4, 1e-3], ax=ax)
+        >>> [text.get_text() for text in ax.texts]
+        ['120', '480']
+    """
+    if len(fields) != 2:
+        raise ValueError(f"heatmap takes the values of two fields, got {list(fields)}")
+    (row_name, rows), (column_name, columns) = fields.items()
+    ordered = sorted(ranking, key=lambda entry: entry["index"])
+    if [entry["index"] for entry in ordered] != list(range(len(rows) * len(columns))):
+        raise ValueError(
+            f"{len(rows)} values of {row_name} and {len(columns)} of {column_name} make "
+            f"{len(rows) * len(columns)} settings, but ranking has {len(ordered)}"
+        )
+    scores = np.reshape([float(entry["iqm"]) for entry in ordered], (len(rows), len(columns)))
+    ax = _axes(ax)
+    image = ax.imshow(scores, aspect="auto", origin="lower", cmap="viridis")
+    ax.figure.colorbar(image, ax=ax, label="episode return (interquartile mean over seeds)")
+    for axis, name, values in [(ax.yaxis, row_name, rows), (ax.xaxis, column_name, columns)]:
+        ticks = [f"{x:g}" if isinstance(x, float | np.floating) else str(x) for x in values]
+        axis.set_ticks(range(len(ticks)), ticks, parse_math=False)
+        axis.set_label_text(name, parse_math=False)
+    # In a larger grid the numbers would overlap.
+    if max(scores.shape) <= 12:
+        for (row, column), score in np.ndenumerate(scores):
+            color = "white" if np.less(image.norm(score), 0.6) else "black"
+            text = f"{score:.4g}" if np.isfinite(score) else "no score"
+            ax.text(column, row, text, ha="center", va="center", color=color)
+    return ax
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError:
+        raise ImportError("rljax.plot needs matplotlib: pip install matplotlib") from None
+    return pyplot.subplots(figsize=(8, 4.5), layout="constrained")[1]
+
+
+def _is_episodic(metric: str) -> bool:
+    return metric in ("episode_return", "episode_length") or metric.startswith("info/")
+
+
+def _groups(entry: _Metrics | Sequence[_Metrics], metric: str) -> list[list[_Metrics]]:
+    """One list a curve, with one dict of `[iterations]` arrays a seed."""
+    if not isinstance(entry, Mapping):
+        if not isinstance(entry, list | tuple):
+            raise TypeError(f"metrics must be dicts of arrays, got a {type(entry).__name__}")
+        return [[run for seed in entry for group in _groups(seed, metric) for run in group]]
+    needed = [metric, "num_episodes"] if _is_episodic(metric) else [metric]
+    for name in needed:
+        if name not in entry:
+            raise ValueError(f"there is no metric {name!r}; there are {', '.join(entry)}")
+    arrays = {name: np.asarray(entry[name]) for name in [*needed, "num_steps"] if name in entry}
+    shape = arrays[metric].shape
+    if not 1 <= len(shape) <= 3 or any(x.shape != shape for x in arrays.values()):
+        raise ValueError(
+            "metrics must share one shape, [iterations], [seeds, iterations] or [settings, seeds, "
+            f"iterations], got {', '.join(f'{name} {x.shape}' for name, x in arrays.items())}"
+        )
+    shape = (1, 1, *shape)[-3:]
+    arrays = {name: x.reshape(shape) for name, x in arrays.items()}
+    return [
+        [{name: x[i, j] for name, x in arrays.items()} for j in range(shape[1])]
+        for i in range(shape[0])
+    ]
+
+
+def _resample(runs: list[_Metrics], metric: str, in_steps: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Positions `[points]` and values `[seeds, points]`, NaN outside the range of a seed's data."""
+    xs = [
+        np.cumsum(run["num_steps"] if in_steps else np.ones(len(run[metric])), dtype=float)
+        for run in runs
+    ]
+    edges = np.linspace(0, max(x.max(initial=0) for x in xs), _MAX_POINTS + 1)[1:]
+    sums = np.zeros((3, len(runs), _MAX_POINTS))
+    for i, (run, x) in enumerate(zip(runs, xs, strict=True)):
+        y = run[metric].astype(float)
+        weight = run["num_episodes"] if _is_episodic(metric) else np.ones(len(y))
+        real = np.isfinite(y)
+        for total, values in zip(sums[:, i], (np.ones(len(y)), x, y), strict=True):
+            np.add.at(total, np.searchsorted(edges, x[real]), weight[real] * values[real])
+    weights, positions, totals = sums[..., sums[0].any(axis=0)]
+    x = positions.sum(axis=0) / weights.sum(axis=0)
+    seeds = np.full(weights.shape, np.nan)
+    for seed, weight, total in zip(seeds, weights, totals, strict=True):
+        if (real := weight > 0).any():
+            seed[:] = np.interp(x, x[real], total[real] / weight[real], left=np.nan, right=np.nan)
+    return x, seeds
+
+
+def _short_count(x: float, position: float) -> str:
+    for size, suffix in [(1e9, "B"), (1e6, "M"), (1e3, "k")]:
+        if abs(x) >= size:
+            return f"{x / size:g}{suffix}"
+    return f"{x:g}"

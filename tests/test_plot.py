@@ -1,0 +1,107 @@
+import io
+
+import numpy as np
+import pytest
+
+from rljax import plot
+
+figure = pytest.importorskip("matplotlib.figure")
+
+
+@pytest.fixture
+def ax():
+    return figure.Figure().subplots()
+
+
+def run(returns, episodes=1, steps=10):
+    returns = np.asarray(returns, np.float32)
+    return {
+        "episode_return": returns,
+        "entropy": returns,
+        "num_episodes": np.broadcast_to(episodes, returns.shape),
+        "num_steps": np.full(returns.shape, steps, np.int32),
+    }
+
+
+def points(ax, index=0):
+    return ax.lines[index].get_xydata().tolist()
+
+
+def test_placeholders_and_repeated_returns_are_not_drawn(ax):
+    plot.curves(run([0, 0, -900, -900, -500], episodes=[0, 0, 2, 0, 1]), ax=ax)
+    assert points(ax) == [[30, -900], [50, -500]]
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("environment steps", "episode return")
+
+
+def test_a_learner_metric_is_drawn_whether_or_not_episodes_ended(ax):
+    plot.curves(run([0, np.nan, 2], episodes=0), metric="entropy", ax=ax)
+    assert points(ax) == [[10, 0], [30, 2]]
+
+
+def test_a_seed_counts_only_from_its_first_episode(ax):
+    plot.curves(run([[0, -6, -2], [-8, -8, -4]], episodes=[[0, 1, 1], [1, 0, 1]]), ax=ax)
+    assert points(ax) == [[10, -8], [20, -6], [30, -3]]
+    band = {tuple(point) for point in ax.collections[0].get_paths()[0].vertices}
+    assert band == {(10, -8), (20, -6), (30, -4), (30, -2)}
+
+
+def test_a_sweep_has_one_curve_a_setting(ax):
+    returns = np.arange(24).reshape(4, 2, 3)
+    plot.curves(run(returns), ax=ax)
+    np.testing.assert_allclose([line.get_ydata() for line in ax.lines], returns.mean(axis=1))
+
+
+def test_seeds_may_differ_in_length(ax):
+    plot.curves([[run([1, 2, 3]), run([3, 4])], run([7])], labels=["a", "b"], ax=ax)
+    assert points(ax, 0) == [[10, 2], [20, 3], [30, 3]]
+    assert points(ax, 1) == [[10, 7]]
+
+
+def test_a_long_run_is_averaged_by_episode_and_its_steps_do_not_overflow(ax):
+    plot.curves(run([1, 5] * 1500, episodes=[3, 1] * 1500, steps=2**30), ax=ax)
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), np.full(150, 2.0))
+    assert ax.lines[0].get_xdata()[-1] == pytest.approx(3000 * 2**30, rel=0.01)
+
+
+@pytest.mark.parametrize("metrics", [run([0, 0], episodes=0), run([]), run([[0], [0]], episodes=0)])
+def test_a_run_without_episodes_says_so(ax, metrics):
+    plot.curves(metrics, ax=ax)
+    assert points(ax) == []
+    assert ax.texts[0].get_text() == "no episode has ended"
+
+
+def test_users_text_stays_text(ax):
+    labels, name = ["_hidden", r"$\broken{$"], r"info/$\broken{$"
+    plot.curves([run([1]) | {name: [2]}] * 2, metric=name, labels=labels, ax=ax)
+    ax.figure.savefig(io.BytesIO())
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == labels
+
+
+@pytest.mark.parametrize(
+    ("metrics", "options", "message"),
+    [
+        (run([1]), {"metric": "reward"}, "no metric 'reward'.*episode_return"),
+        ({"episode_return": [1]}, {}, "no metric 'num_episodes'"),
+        (run([1]), {"labels": ["a", "b"]}, "labels must be a list of 1"),
+        (run([1]) | {"num_steps": [1, 2]}, {}, r"num_steps \(2,\)"),
+        (run(1), {}, "share one shape"),
+        ([], {}, "no run"),
+    ],
+)
+def test_bad_input_is_named(ax, metrics, options, message):
+    with pytest.raises(ValueError, match=message):
+        plot.curves(metrics, ax=ax, **options)
+
+
+def test_heatmap_puts_each_score_at_its_setting(ax):
+    ranking = [{"index": i, "iqm": 10.0 * i} for i in (5, 4, 3, 2, 1)]
+    ranking.append({"index": 0, "iqm": np.nan})
+    plot.heatmap(ranking, gamma=[0.9, r"$\broken{$"], learning_rate=[1e-4, 1e-3, 1e-2], ax=ax)
+    ax.figure.savefig(io.BytesIO())
+    assert ax.images[0].get_array().tolist() == [[None, 10, 20], [30, 40, 50]]
+    assert (ax.get_ylabel(), ax.get_xlabel()) == ("gamma", "learning_rate")
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["0.0001", "0.001", "0.01"]
+    with pytest.raises(ValueError, match="make 4 settings, but ranking has 6"):
+        plot.heatmap(ranking, gamma=[1, 2], learning_rate=[1, 2], ax=ax)
+    with pytest.raises(ValueError, match="two fields"):
+        plot.heatmap(ranking, gamma=range(6), ax=ax)

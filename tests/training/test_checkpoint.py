@@ -1,0 +1,239 @@
+import errno
+import os
+import pickle
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from rljax._training.checkpoint import load, save
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
+
+
+def raw(leaf):
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    return np.asarray(leaf).tobytes()
+
+
+def assert_identical(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (type(a), np.shape(a), raw(a)) == (type(b), np.shape(b), raw(b))
+        assert getattr(a, "dtype", None) == getattr(b, "dtype", None)
+
+
+def leaves(n):
+    grid = np.arange(12.0).reshape(3, 4) + n
+    return {
+        "key": jax.random.key(n),
+        "keys": jax.random.split(jax.random.key(n, impl="rbg"), (2, 3)),
+        "raw key": jax.random.PRNGKey(n),
+        "halves": [jnp.asarray(grid, jnp.bfloat16), jnp.asarray(grid, jnp.float16)],
+        "narrow": [jnp.asarray(grid, jnp.float8_e4m3fn), jnp.full((), n, jnp.int4)],
+        "bytes": np.full((2, 1), n, np.uint8),
+        "strided": [grid.T, grid[::-1, ::2], np.broadcast_to(grid[0], (2, 4))],
+        "big-endian": grid.astype(">f4"),
+        "complex": [grid * 1j, jnp.asarray(grid * 1j)],
+        "scalars": [jnp.float32(n), np.float64(n / 3), np.int64(2**40 + n), np.array(n == 1)],
+        "python": [n == 1, 2**40 + n, n / 3, n * 1j],
+        "special": jnp.array([jnp.nan, jnp.inf, -0.0]) * n,
+        "empty": [jnp.zeros((0, 3)), None, (), {}],
+    }
+
+
+def test_every_kind_of_leaf_comes_back_bit_for_bit(path):
+    save(path, leaves(1))
+    assert_identical(load(path, like=leaves(2)), leaves(1))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda n: np.float32(n),
+        lambda n: {},
+        lambda n: {"a/b": n, "a": {"b": n + 1, "b#2": n + 2}, "a/b#2": n + 3},
+        lambda n: {"__metadata__": n, "": n + 1, "value": n + 2, 'é"\n': n + 3},
+    ],
+)
+def test_awkward_paths(path, build):
+    save(str(path), build(1))
+    assert_identical(load(str(path), like=build(7)), build(1))
+
+
+def test_other_programs_read_the_file(path):
+    save(path, {"params": [{"w": np.arange(6).reshape(2, 3).T}]})
+    assert safetensors.numpy.load_file(path)["params/0/w"].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_like_may_be_abstract(path):
+    state = {"key": jax.random.key(3, impl="rbg"), "w": jnp.arange(3.0)}
+    save(path, state)
+    assert_identical(load(path, like=jax.eval_shape(lambda: state)), state)
+
+
+def test_python_numbers_and_arrays_stand_in_for_each_other(path):
+    save(path, [jnp.float32(0.5), 0.25, 3])
+    loaded = load(path, like=[1, jnp.bfloat16(0), jnp.int32(0)])
+    assert_identical(loaded, [0.5, jnp.bfloat16(0.25), jnp.int32(3)])
+    with pytest.raises(ValueError, match="'1' has dtype python float in the file and int32"):
+        load(path, like=[1, jnp.int32(0), 0])
+
+
+def test_a_loaded_state_does_not_trace_again(path):
+    traces = []
+    step = jax.jit(lambda state: traces.append(1) or state)
+    state = [jnp.asarray(2.0), jnp.full(3, 1), jnp.ones(2), jax.random.key(0)]
+    save(path, step(state))
+    loaded = load(path, like=state)
+    step(loaded)
+    assert len(traces) == 1
+    assert not any(leaf.committed for leaf in loaded)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_like_gives_the_sharding(path, axis_type):
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(axis_type,))
+    state = [jnp.arange(8.0), jax.random.split(jax.random.key(0), 4), jnp.full(4, 2.0)]
+    sharded = jax.device_put(state, NamedSharding(mesh, PartitionSpec("x")))
+    save(path, sharded)
+    assert_identical(load(path, like=state), state)
+    loaded = load(path, like=sharded)
+    assert_identical(loaded, state)
+    for a, b in zip(loaded, sharded, strict=True):
+        assert a.sharding.is_equivalent_to(b.sharding, 1)
+        assert jax.typeof(a) == jax.typeof(b)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"w": np.zeros((3, 2))}, r"'w' has shape \(2, 3\) in the file and \(3, 2\)"),
+        ({"w": 1.0}, r"'w' has shape \(2, 3\) in the file and \(\)"),
+        ({"w": np.zeros((2, 3), np.int32)}, "'w' has dtype float64 in the file and int32"),
+        ({"key": np.zeros(2, np.uint32)}, "'key' has dtype key<fry> in the file and uint32"),
+        ({"w": None}, "`like` has no leaf 'w'"),
+        ({"b": 0.0}, "the file has no leaf 'b'"),
+        ({"rate": 0.1}, "'rate' is a schedule .* in the file, but a single number"),
+        ({"w": {"start": 0.1}}, "'w' is a schedule .* in `like`, but a single number"),
+    ],
+)
+def test_a_mismatch_names_the_file_and_the_leaf(path, changes, message):
+    state = {"w": np.zeros((2, 3)), "key": jax.random.key(0), "rate": {"start": 1.0, "end": 0.0}}
+    save(path, state)
+    with pytest.raises(ValueError, match=f"state.safetensors.*{message}"):
+        load(path, like=state | changes)
+
+
+def test_a_file_cut_anywhere_is_refused(path):
+    save(path, np.arange(4))
+    data = path.read_bytes()
+    for size in range(len(data)):
+        path.write_bytes(data[:size])
+        with pytest.raises(ValueError, match=r"state\.safetensors is truncated"):
+            load(path, like=np.arange(4))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        (None, "rljax.save did not write"),
+        ({"format": "pt"}, "rljax.save did not write"),
+        ({"format": "rljax", "version": "2"}, "version 2 .* newer rljax"),
+        ({"format": "rljax", "version": "1", "dtypes": "[]"}, "damaged"),
+        ({"format": "rljax", "version": "1", "dtypes": '{"value": []}'}, "damaged"),
+        ({"format": "rljax", "version": "1", "dtypes": "[" * 10**5}, "cannot be loaded"),
+    ],
+)
+def test_foreign_and_newer_files_are_refused(path, metadata, message):
+    safetensors.numpy.save_file({"value": np.zeros(1)}, path, metadata)
+    with pytest.raises(ValueError, match=f"state.safetensors.*{message}"):
+        load(path, like=np.zeros(1))
+
+
+def test_a_pickle_a_folder_and_a_missing_file_are_refused(path):
+    with pytest.raises(FileNotFoundError, match=r"state\.safetensors"):
+        load(path, like=0)
+    with pytest.raises(IsADirectoryError):
+        load(path.parent, like=0)
+    path.write_bytes(pickle.dumps(np.zeros(3)))
+    with pytest.raises(ValueError, match="no checkpoint"):
+        load(path, like=np.zeros(3))
+
+
+@pytest.mark.parametrize("leaf", ["text", len, np.array(["a"]), np.array([None]), 2**80])
+def test_a_leaf_that_is_no_array_is_named(path, leaf):
+    with pytest.raises(TypeError, match="'bad'"):
+        save(path, {"bad": leaf})
+    assert not path.exists()
+
+
+def test_saving_under_jit_is_refused(path):
+    with pytest.raises(TypeError, match="host-only"):
+        jax.jit(lambda x: save(path, x))(1.0)
+
+
+def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save(path, 1)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space.*state\.safetensors"):
+        save(path, 2)
+    assert load(path, like=0) == 1
+    assert list(path.parent.iterdir()) == [path]
+
+
+WORKER = """
+import sys
+import jax, numpy as np, pytest, rljax
+from rljax._training.checkpoint import load, save
+from jax.sharding import NamedSharding, PartitionSpec as P
+
+address, index, path = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+rljax.configure_cpu(1)
+jax.distributed.initialize(
+    address, num_processes=2, process_id=index, local_device_ids=[0],
+    coordinator_bind_address=address, cluster_detection_method="deactivate",
+)
+mesh = jax.make_mesh((2,), ("x",))
+split, whole = NamedSharding(mesh, P("x")), NamedSharding(mesh, P())
+build = jax.jit(
+    lambda n: {"w": n * np.arange(4), "keys": jax.random.split(jax.random.key(n)), "n": n},
+    out_shardings={"w": split, "keys": split, "n": whole},
+)
+save(path, build(3))
+state = load(path, like=build(0))
+same = jax.jit(lambda a, b: jax.tree.map(lambda x, y: (x == y).all(), a, b))(state, build(3))
+assert all(same.values())
+assert state["w"].addressable_data(0).tolist() == [[0, 3], [6, 9]][index]
+with pytest.raises(OSError):
+    save(path + "/under/a/file", state)
+"""
+
+
+def test_two_processes_save_and_load_a_sharded_state(path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    env = os.environ | {"JAX_PLATFORMS": "cpu"}
+    workers = [
+        subprocess.Popen([sys.executable, "-c", WORKER, address, str(i), path], env=env)
+        for i in range(2)
+    ]
+    try:
+        assert [worker.wait(120) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert safetensors.numpy.load_file(path)["w"].tolist() == [0, 3, 6, 9]
