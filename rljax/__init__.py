@@ -1,6 +1,23 @@
 """The on-policy reinforcement-learning core for JAX."""
 
-from rljax import envs
+from rljax import compat, envs
+from rljax._agents.algorithm import Algorithm
+from rljax._agents.architectures import cnn, gru, mlp
+from rljax._agents.learner import Learner
+from rljax._agents.network import Network, RecurrentNetwork
+from rljax._agents.ppo import PPO
+from rljax._agents.schedules import anneal
+from rljax._agents.trajectory import Trajectory
+from rljax._agents.vpg import VPG
+from rljax._core.distributions import (
+    Beta,
+    Categorical,
+    Joint,
+    Normal,
+    TanhNormal,
+    masked_entropy,
+    masked_kl,
+)
 from rljax._core.losses import policy_gradient_loss, ppo_loss, sampled_kl, value_loss
 from rljax._core.masks import explained_variance, masked_mean, normalize
 from rljax._core.padding import length_mask, pad_episodes
@@ -23,29 +40,55 @@ from rljax._core.segments import (
     segment_sum,
 )
 from rljax._core.spaces import Box, Discrete
+from rljax._training.checkpoint import load, save
 from rljax._training.cpu import configure_cpu
+from rljax._training.sweep import grid, sweep
+from rljax._training.trainer import Trainer
 from rljax.envs._protocol import Env, TimeStep
 
 __all__ = [
+    "PPO",
+    "VPG",
+    "Algorithm",
+    "Beta",
     "Box",
+    "Categorical",
     "Discrete",
     "Env",
+    "Joint",
+    "Learner",
+    "Network",
+    "Normal",
+    "RecurrentNetwork",
+    "TanhNormal",
     "TimeStep",
+    "Trainer",
+    "Trajectory",
+    "anneal",
+    "cnn",
+    "compat",
     "configure_cpu",
     "discounted_cumsum",
     "discounted_returns",
     "envs",
     "explained_variance",
     "gae",
+    "grid",
+    "gru",
     "lambda_returns",
     "length_mask",
+    "load",
+    "masked_entropy",
+    "masked_kl",
     "masked_mean",
+    "mlp",
     "n_step_returns",
     "normalize",
     "pad_episodes",
     "policy_gradient_loss",
     "ppo_loss",
     "sampled_kl",
+    "save",
     "segment_decays",
     "segment_ids",
     "segment_lengths",
@@ -53,6 +96,7 @@ __all__ = [
     "segment_sum",
     "shift_values",
     "static",
+    "sweep",
     "td_errors",
     "value_loss",
     "vtrace",

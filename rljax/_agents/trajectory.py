@@ -1,0 +1,136 @@
+"""The data that the learner takes, and its checks."""
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from rljax._core.checks import check_same_shape
+from rljax._core.records import PyTree, Record
+from rljax._core.trees import is_float, select
+
+_FLAGS = ("terminated", "truncated", "mask")
+_REALS = ("reward", "log_prob", "value", "next_value")
+
+
+class Trajectory(Record):
+    """`T` steps of `B` environments or padded episodes. Leaves are `[T, B, ...]`.
+
+    The first five fields are required. The learner derives `log_prob`, `value` and `distribution`
+    from the current parameters, `next_value` from `next_obs` and `episode_step` from the flags.
+
+    Attributes:
+        obs: What the network saw, a pytree.
+        action: What the distribution's `sample` gave, before `to_action` and any clipping.
+        reward: `[T, B]`, the reward that followed the action.
+        terminated: `[T, B]`, whether the task ended at this step.
+        truncated: `[T, B]`, whether a time limit cut the episode short at this step.
+        log_prob: `[T, B]`, of the action under the policy that chose it.
+        value: `[T, B]`, the value of `obs`.
+        next_value: `[T, B]`, the value of `next_obs`.
+        next_obs: The true successor: at an episode's end its final observation. This or
+            `next_value` is needed to bootstrap wherever an episode is cut and not terminated.
+        distribution: The policy that chose the action.
+        episode_step: `[T, B]`, the number of earlier steps in the episode.
+        mask: `[T, B]`, true on live steps. The others do not exist, whatever they hold.
+        initial_carry: Leaves `[B, ...]`, a recurrent network's carry before the first step.
+        extras: Any pytree with leaves `[T, B, ...]`, passed on to the algorithm.
+
+    Example:
+        >>> import numpy as np, rljax
+        >>> zeros = np.zeros((5, 2))
+        >>> rljax.Trajectory(
+        ...     obs=np.ones((5, 2, 3)), action=zeros.astype(int), reward=zeros,
+        ...     terminated=zeros, truncated=zeros,
+        ... ).replace(reward=zeros + 1).reward.shape
+        (5, 2)
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: PyTree
+    terminated: PyTree
+    truncated: PyTree
+    log_prob: PyTree = None
+    value: PyTree = None
+    next_value: PyTree = None
+    next_obs: PyTree = None
+    distribution: PyTree = None
+    episode_step: PyTree = None
+    mask: PyTree = None
+    initial_carry: PyTree = None
+    extras: PyTree = None
+
+
+class Batch(Trajectory):
+    """A minibatch, as a loss sees it."""
+
+    advantage: PyTree
+    target: PyTree
+
+
+def checked(trajectory: Trajectory) -> Trajectory:
+    """Refuses wrong shapes, and makes the flags bool and the reals at least float32."""
+    if not isinstance(trajectory, Trajectory):
+        raise TypeError(f"trajectory must be an rljax.Trajectory, got {type(trajectory).__name__}")
+    for name in ("obs", "action", "reward", "terminated", "truncated"):
+        if not jax.tree.leaves(getattr(trajectory, name)):
+            raise ValueError(f"trajectory.{name} is required, but holds no array")
+    given = {name: getattr(trajectory, name) for name in (*_REALS, *_FLAGS, "episode_step")}
+    arrays = {name: jnp.asarray(x) for name, x in given.items() if x is not None}
+    shape = arrays["reward"].shape
+    chex.assert_equal(
+        len(shape) == 2 and 0 not in shape,
+        True,
+        custom_message=f"trajectory.reward must have a shape [T, B] that is not empty, got {shape}",
+        include_default_message=False,
+    )
+    check_same_shape(**arrays)
+    for name, x in arrays.items():
+        if name in _FLAGS:
+            arrays[name] = x.astype(bool)
+        elif name in _REALS:
+            arrays[name] = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    trajectory = trajectory.replace(**arrays)
+    for path, leaf in jax.tree.leaves_with_path(trajectory):
+        leading = shape[1:] if path[0].name == "initial_carry" else shape
+        chex.assert_equal(
+            jnp.shape(leaf)[: len(leading)],
+            leading,
+            custom_message=f"trajectory{jax.tree_util.keystr(path)} {jnp.shape(leaf)} must be an "
+            f"array whose shape starts with {leading}, since reward is {shape}",
+            include_default_message=False,
+        )
+    return trajectory
+
+
+def filled(trajectory: Trajectory) -> Trajectory:
+    """Overwrites masked rows with a live one, which any network and loss can take."""
+    mask = trajectory.mask
+    if mask is None:
+        return trajectory
+    first = jnp.unravel_index(jnp.argmax(mask), mask.shape)
+
+    def fill(x: jax.Array) -> jax.Array:
+        row = x[first]
+        return select(
+            mask, x, (jnp.where(jnp.isfinite(row), row, 0) if is_float(x) else row)[None, None]
+        )
+
+    return jax.tree.map(fill, trajectory.replace(initial_carry=None)).replace(
+        terminated=trajectory.terminated & mask,
+        truncated=trajectory.truncated & mask,
+        mask=mask,
+        # A column with no live step is padding, and so is its carry.
+        initial_carry=select(
+            mask.any(0),
+            trajectory.initial_carry,
+            jax.tree.map(jnp.zeros_like, trajectory.initial_carry),
+        ),
+    )
+
+
+def count_episode_steps(ended: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """`[T, B]`: the live steps before each one since its episode, or the trajectory, began."""
+    live = (jnp.ones_like(ended) if mask is None else mask).astype(jnp.int32)
+    before = jnp.cumsum(live, 0) - live
+    return before - jax.lax.cummax(jnp.where(jnp.roll(ended, 1, 0), before, 0), 0)

@@ -1,0 +1,74 @@
+"""Operations on whole pytrees of arrays."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rljax._core.records import PyTree
+
+AxisName = Hashable | None
+
+
+def is_float(x: jax.Array) -> bool:
+    """Whether `x` holds real numbers, of any precision."""
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def same_structure(a: PyTree, b: PyTree) -> bool:
+    structure: Any = jax.tree.structure(a)
+    return bool(structure == jax.tree.structure(b))
+
+
+def select(flags: Any, new: PyTree, old: PyTree) -> PyTree:
+    """`new` where `flags`, else `old`, in `old`'s dtypes. `flags` covers the leading axes."""
+
+    def pick(a: jax.Array, b: jax.Array) -> jax.Array:
+        where = flags.reshape(flags.shape + (1,) * (max(a.ndim, b.ndim) - flags.ndim))
+        a, b = (jnp.broadcast_to(x, jnp.broadcast_shapes(a.shape, b.shape)) for x in (a, b))
+        return jnp.where(where, a if a.dtype == b.dtype else a.astype(b.dtype), b)
+
+    return jax.tree.map(pick, new, old)
+
+
+def repeat(tree: PyTree, count: int) -> PyTree:
+    """Stacks `count` copies of each leaf on a new leading axis."""
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), tree)
+
+
+def merge_axes(tree: PyTree) -> PyTree:
+    """Reshapes each leaf from `[T, B, ...]` to `[T * B, ...]`."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def split_axis(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
+    """Reshapes the leading axis of each leaf to `shape`."""
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), tree)
+
+
+def sum_over_devices(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """Sums over `axis_name`, if there is one."""
+    return tree if axis_name is None else jax.lax.psum(tree, axis_name)
+
+
+def varying(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """Tells `shard_map` that each device has its own copy, so gradients stay local."""
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+
+    def cast(x: jax.Array) -> jax.Array:
+        already = jax.typeof(x).manual_axis_type.varying
+        missing = tuple(name for name in names if name in manual and name not in already)
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def strong(tree: PyTree) -> PyTree:
+    """Makes each leaf an array of a fixed dtype. A weak one would change, and so compile twice."""
+
+    def fix(x: jax.Array) -> jax.Array:
+        return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+    return jax.tree.map(lambda x: fix(jnp.asarray(x)), tree)

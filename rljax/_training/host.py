@@ -1,0 +1,141 @@
+"""Rollouts and evaluation of a host environment, with the compiled policy."""
+
+import contextlib
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from rljax._agents.algorithm import Metrics
+from rljax._agents.network import first_carry, reset_carry
+from rljax._agents.trajectory import Trajectory
+from rljax._core.checks import is_traced
+from rljax._core.records import PyTree
+from rljax._core.trees import repeat
+from rljax._training.episodes import episode_metrics
+from rljax._training.policy import Policy, picker
+from rljax._training.rollout import transition
+from rljax._training.state import Actors
+from rljax.envs._protocol import HostEnv, Simulator, TimeStep
+
+# Evaluation opens no more copies than this; each may be a process of its own.
+MAX_EVALUATION_ENVS = 16
+
+
+class HostRunner:
+    """Drives a `HostEnv`. The simulator lives here, since no state can hold it."""
+
+    def __init__(self, env: HostEnv, policy: Policy) -> None:
+        self.env, self.policy = env, policy
+        self._simulator: Simulator | None = None
+        self._next_key: bytes | None = None
+        self._act = jax.jit(self._act_once, static_argnames="greedy")
+
+    def example(self) -> tuple[PyTree, TimeStep]:
+        return None, jax.eval_shape(lambda x: x, self.env.example)
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        """A placeholder: the first rollout resets the simulator."""
+        return None, self.env.example.obs
+
+    def resume(self, key: jax.Array, next_key: jax.Array, actors: Actors) -> Actors:
+        """Starts new episodes unless `key`'s state is the one that the last rollout left."""
+        _refuse_tracers((key, actors))
+        size = len(actors.episode_step)
+        if self._simulator is None:
+            self._simulator = self.env.open(size)
+            weakref.finalize(self, self._simulator.close)
+        if self._next_key != _bytes(key):
+            actors = jax.tree.map(np.zeros_like, actors).replace(
+                obs=self._simulator.reset(_seed(key)),
+                carry=repeat(first_carry(self.policy.network), size),
+            )
+        # An interrupted rollout leaves the simulator ahead of every state.
+        self._next_key, self._pending_key = None, _bytes(next_key)
+        return actors
+
+    def rollout(
+        self, key: jax.Array, weights: PyTree, actors: Actors, length: int
+    ) -> tuple[Actors, Trajectory]:
+        """As `PureRunner.rollout`, after `resume`. Steps spent on a reset are masked."""
+        assert self._simulator is not None
+        obs, carry, rows = actors.obs, actors.carry, []
+        ended, key = np.zeros(len(actors.episode_step), bool), jax.random.key_data(key)
+        for t in range(length):
+            sample, action, carry = self._act(key, t, weights, obs, carry, ended, greedy=False)
+            sample, action = jax.tree.map(np.asarray, (sample, action))
+            result, next_obs, live = self._simulator.step(action)
+            rows.append(transition(obs, sample, result, live))
+            obs, ended = next_obs, result.terminated | result.truncated | ~live
+        self._next_key = self._pending_key
+        carry = reset_carry(self.policy.network, carry, ended)
+        return actors.replace(obs=obs, carry=carry), jax.tree.map(lambda *x: np.stack(x), *rows)
+
+    def evaluate(
+        self, key: jax.Array, weights: PyTree, max_steps: int, num_episodes: int, greedy: bool
+    ) -> Metrics:
+        """Plays rounds of one episode a copy: taking the first to end would favour short ones."""
+        _refuse_tracers((key, weights))
+        num_rounds = -(-num_episodes // MAX_EVALUATION_ENVS)
+        size = -(-num_episodes // num_rounds)
+        with contextlib.closing(self.env.open(size)) as simulator:
+            rounds = [
+                self._play(simulator, size, key, weights, max_steps, greedy)
+                for key in jax.random.split(key, num_rounds)
+            ]
+        return jax.device_put(jax.tree.map(lambda *x: np.concatenate(x)[:num_episodes], *rounds))
+
+    def _play(
+        self,
+        simulator: Simulator,
+        size: int,
+        key: jax.Array,
+        weights: PyTree,
+        max_steps: int,
+        greedy: bool,
+    ) -> Metrics:
+        obs, carry = simulator.reset(_seed(key)), repeat(first_carry(self.policy.network), size)
+        running, key = np.ones(size, bool), jax.random.key_data(key)
+        info = dict.fromkeys(self.env.example.info or {}, np.zeros(size, np.float32))
+        totals: Any = episode_metrics(np.zeros(size), np.zeros(size, np.int32), info)
+        for t in range(max_steps):
+            _, action, carry = self._act(key, t, weights, obs, carry, ~running, greedy=greedy)
+            result, obs, _ = simulator.step(jax.tree.map(np.asarray, action))
+            returns, lengths = totals["episode_return"], totals["episode_length"]
+            new = episode_metrics(returns + result.reward, lengths + 1, result.info)
+            totals = {name: np.where(running, new[name], x) for name, x in totals.items()}
+            running = running & ~(result.terminated | result.truncated)
+            if not running.any():
+                break
+        return totals
+
+    def _act_once(
+        self,
+        key_data: Any,
+        t: Any,
+        weights: PyTree,
+        obs: PyTree,
+        carry: PyTree,
+        ended: Any,
+        greedy: bool,
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key_data), t)
+        carry = reset_carry(self.policy.network, carry, ended)
+        return self.policy.act(weights, obs, carry, picker(key, greedy))
+
+
+def _bytes(key: jax.Array) -> bytes:
+    return np.asarray(jax.random.key_data(key)).tobytes()
+
+
+def _seed(key: jax.Array) -> int:
+    return int(jax.random.bits(key, dtype=np.uint32)) >> 2
+
+
+def _refuse_tracers(tree: PyTree) -> None:
+    if is_traced(tree):
+        raise TypeError(
+            "a host environment (Gymnasium, EnvPool) runs outside JAX, so its trainer cannot be "
+            "called under jit or vmap"
+        )

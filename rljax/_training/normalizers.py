@@ -1,0 +1,116 @@
+"""Running statistics, and the observation and reward normalisers built on them."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from rljax._agents.network import ACTION_MASK
+from rljax._agents.trajectory import Trajectory
+from rljax._core.masks import masked_mean
+from rljax._core.records import PyTree, Record
+from rljax._core.trees import AxisName, is_float, select, sum_over_devices
+
+CLIP = 10.0
+
+
+class Counter(Record):
+    """An exact count in two 32-bit words. One would overflow, and a float32 would stall."""
+
+    high: Any
+    low: Any
+
+    @classmethod
+    def zero(cls) -> Self:
+        return cls(high=jnp.zeros((), jnp.uint32), low=jnp.zeros((), jnp.uint32))
+
+    def add(self, count: jax.Array) -> Self:
+        low = self.low + count.astype(jnp.uint32)
+        return self.replace(high=self.high + (low < self.low).astype(jnp.uint32), low=low)
+
+    def approximate(self, dtype: Any) -> jax.Array:
+        return self.high.astype(dtype) * 2.0**32 + self.low.astype(dtype)
+
+    def __int__(self) -> int:
+        return (int(self.high) << 32) + int(self.low)
+
+
+class RunningStats(Record):
+    """The mean and the population variance of all the finite samples seen."""
+
+    mean: Any
+    var: Any
+    count: Counter
+
+    @classmethod
+    def like(cls, sample: jax.Array) -> Self:
+        zeros = jnp.zeros(sample.shape, jnp.promote_types(sample.dtype, jnp.float32))
+        return cls(mean=zeros, var=zeros + 1, count=Counter.zero())
+
+    def update(self, x: jax.Array, mask: jax.Array | None, axis_name: AxisName) -> Self:
+        """Merges in `x`, `[T, B, ...]`, by the formula of Chan et al. (1979)."""
+        x = x.astype(self.mean.dtype)
+        valid = jnp.isfinite(x).all(range(2, x.ndim))
+        valid = valid if mask is None else valid & mask
+        wide = jnp.broadcast_to(jnp.expand_dims(valid, range(2, x.ndim)), x.shape)
+        added = sum_over_devices(valid.sum(), axis_name)
+        mean = masked_mean(x, wide, axis=(0, 1), axis_name=axis_name)
+        var = masked_mean((x - mean[None, None]) ** 2, wide, axis=(0, 1), axis_name=axis_name)
+
+        count = self.count.add(added)
+        weight = added.astype(x.dtype) / jnp.maximum(count.approximate(x.dtype), 1)
+        shift = mean - self.mean
+        var = (1 - weight) * (self.var + weight * shift**2) + weight * var
+        merged = self.replace(mean=self.mean + weight * shift, var=var, count=count)
+        # Finite samples can still overflow when squared.
+        return select(jnp.isfinite(var).all(), merged, self)
+
+    def scale(self, x: jax.Array) -> jax.Array:
+        """Divides by the deviation and clips. What is not finite stays so, to be skipped."""
+        scaled = x * jnp.broadcast_to(jax.lax.rsqrt(self.var + 1e-8), x.shape).astype(x.dtype)
+        return jnp.where(jnp.isfinite(x), jnp.clip(scaled, -CLIP, CLIP), x)
+
+
+def initial_obs_stats(obs: PyTree) -> PyTree:
+    """`RunningStats` in place of each float entry but the action mask; `None` for the others."""
+
+    def stats(path: tuple[Any, ...], x: jax.Array) -> RunningStats | None:
+        name = jax.tree_util.keystr(path[:1], simple=True)
+        return RunningStats.like(x) if is_float(x) and name != ACTION_MASK else None
+
+    return jax.tree.map_with_path(stats, obs)
+
+
+def update_obs_stats(obs_stats: PyTree, steps: Trajectory, axis_name: AxisName) -> PyTree:
+    if obs_stats is None:
+        return None
+    return jax.tree.map(lambda x, s: s and s.update(x, steps.mask, axis_name), steps.obs, obs_stats)
+
+
+def normalize_obs(obs_stats: PyTree, obs: PyTree) -> PyTree:
+    """Standardises observations with any leading axes."""
+
+    def standardize(x: jax.Array, stats: RunningStats | None) -> jax.Array:
+        if stats is None:
+            return x
+        x = jnp.asarray(x, stats.mean.dtype)
+        return stats.scale(x - jnp.broadcast_to(stats.mean, x.shape))
+
+    return obs if obs_stats is None else jax.tree.map(standardize, obs, obs_stats)
+
+
+def running_returns(
+    start: jax.Array, steps: Trajectory, gamma: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The discounted sum of each episode's rewards so far, `[T, B]`, and the next `start`."""
+
+    def step(total: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        reward, ended, live = inputs
+        new = (gamma * total + reward).astype(total.dtype)
+        total = jnp.where(live & jnp.isfinite(new), new, total)
+        return jnp.where(live & ended, 0, total), new
+
+    ended = steps.terminated | steps.truncated
+    live = jnp.ones_like(ended) if steps.mask is None else steps.mask
+    start, returns = jax.lax.scan(step, start, (steps.reward, ended, live))
+    return returns, start

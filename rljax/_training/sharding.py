@@ -1,0 +1,57 @@
+"""Where a trainer's arrays live on a mesh: environments are split, all else is replicated."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from rljax._agents.trajectory import Trajectory
+from rljax._core.records import PyTree, Record
+from rljax._training.state import TrainState
+
+REPLICATED = PartitionSpec()
+
+
+class Layout:
+    """The partition specs of states and trajectories. Without a mesh it changes nothing."""
+
+    def __init__(self, mesh: Mesh | None, num_envs: int) -> None:
+        if mesh is not None and not isinstance(mesh, Mesh):
+            raise TypeError(
+                f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh's, got {mesh!r}"
+            )
+        self.mesh, self.size = mesh, 1 if mesh is None else mesh.size
+        self.axis_name = axes = None if mesh is None else tuple(mesh.axis_names)
+        if num_envs % self.size:
+            raise ValueError(
+                f"num_envs={num_envs} must be a multiple of the mesh's {self.size} devices"
+            )
+        self.state = _specs(TrainState, REPLICATED, actors=PartitionSpec(axes))
+        self.trajectory = _specs(
+            Trajectory, PartitionSpec(None, axes), initial_carry=PartitionSpec(axes)
+        )
+
+    def compile(self, function: Callable[..., Any], in_specs: PyTree, out_specs: PyTree) -> Any:
+        """Jits a function of one device's part of the arguments."""
+        mesh = self.mesh
+        if mesh is None:
+            return jax.jit(function)
+        # Unchecked, or no environment with a `lax.scan` from constants could run on a mesh.
+        mapped = jax.jit(
+            jax.shard_map(
+                function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+            )
+        )
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), in_specs)
+        return lambda *args: mapped(*jax.device_put(args, shardings))
+
+    def own_key(self, key: jax.Array) -> jax.Array:
+        """A key that no other device has."""
+        if self.axis_name is None:
+            return key
+        return jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
+
+
+def _specs(record: type[Record], default: PartitionSpec, **special: PartitionSpec) -> Any:
+    return record._unflatten((), [special.get(name, default) for name in record._traced])
