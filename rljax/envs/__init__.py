@@ -1,6 +1,22 @@
 """Environments: the protocol, the built-in tasks and adapters for other libraries."""
 
+from rljax.envs._brax import from_brax
+from rljax.envs._check import check
+from rljax.envs._envpool import from_envpool
+from rljax.envs._gymnasium import from_gymnasium
+from rljax.envs._gymnax import from_gymnax
+from rljax.envs._jumanji import from_jumanji
 from rljax.envs._make import make
 from rljax.envs._protocol import Env, TimeStep
 
-__all__ = ["Env", "TimeStep", "make"]
+__all__ = [
+    "Env",
+    "TimeStep",
+    "check",
+    "from_brax",
+    "from_envpool",
+    "from_gymnasium",
+    "from_gymnax",
+    "from_jumanji",
+    "make",
+]

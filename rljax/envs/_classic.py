@@ -94,7 +94,7 @@ class Pendulum:
         return Box(-self.max_torque, self.max_torque, (1,))
 
     def reset(self, key: jax.Array) -> tuple[State, jax.Array]:
-        start = jax.random.uniform(key, (2,), jnp.float32, -1.0, 1.0) * np.float32([np.pi, 1.0])
+        start = jax.random.uniform(key, (2,), jnp.float32, -1.0, 1.0) * np.array([np.pi, 1], "f")
         return (start, jnp.zeros((), jnp.int32)), self._observe(start)
 
     def step(self, key: jax.Array, env_state: State, action: jax.Array) -> tuple[State, TimeStep]:

@@ -1,7 +1,9 @@
 """Refusals that `make` and the adapters share: unknown names and options, missing packages."""
 
+import contextlib
 import difflib
 import importlib
+import sys
 from collections.abc import Collection, Iterable
 from types import ModuleType
 
@@ -33,7 +35,9 @@ def check_options(name: str, options: Iterable[str], known: Collection[str]) -> 
 def require(module: str, requirement: str) -> ModuleType:
     """Imports an optional package, or says how to install it."""
     try:
-        return importlib.import_module(module)
+        # MJX prints as it loads, and stdout may be carrying a program's JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ImportError(
             f"{error}. This environment needs it: pip install {requirement}", name=error.name

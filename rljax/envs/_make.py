@@ -1,25 +1,58 @@
 """Environments by name."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+from rljax.envs import _brax, _envpool, _gymnasium, _gymnax, _jumanji
 from rljax.envs._classic import CartPole, Pendulum
 from rljax.envs._hybrid import Hybrid
 from rljax.envs._lookup import check_options, nearest
 
 _BUILT_IN = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum, "Hybrid-v0": Hybrid}
+_LIBRARIES: dict[str, Callable[..., Any]] = {
+    "brax": _brax.make,
+    "envpool": _envpool.make,
+    "gymnasium": _gymnasium.make,
+    "gymnax": _gymnax.make,
+    "jumanji": _jumanji.make,
+}
 
 
 def make(name: str, /, **options: Any) -> Any:
-    """Builds an environment by name.
+    """Builds a built-in task, or with a name of the form `"library:task"` another library's.
+
+    The built-in tasks are `"CartPole-v1"`, `"Pendulum-v1"` and `"Hybrid-v0"`. `gymnax:`, `brax:`
+    and `jumanji:` also give a pure `Env`; `gymnasium:` and `envpool:` give a host environment,
+    which only `Trainer` takes. The options are the task's own. A name is only ever looked up among
+    registered tasks, so it is safe to read one from a file.
 
     Example:
-        >>> import rljax
-        >>> rljax.envs.make("CartPole-v1", max_episode_steps=200).action_space
-        Discrete(n=2)
+        >>> import jax, rljax
+        >>> env = rljax.envs.make("CartPole-v1", max_episode_steps=200)
+        >>> env_state, obs = env.reset(jax.random.key(0))
+        >>> env.action_space, obs.shape
+        (Discrete(n=2), (4,))
     """
-    if name not in _BUILT_IN:
-        raise ValueError(f"Unknown environment {name!r}.{nearest(name, _BUILT_IN)}")
-    task = _BUILT_IN[name]
-    check_options(name, options, [field.name for field in dataclasses.fields(task)])
-    return task(**options)
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string such as 'CartPole-v1', got {name!r}")
+    if name in _BUILT_IN:
+        task = _BUILT_IN[name]
+        check_options(name, options, [field.name for field in dataclasses.fields(task)])
+        return task(**options)
+
+    library, colon, rest = name.partition(":")
+    if not colon or library not in _LIBRARIES:
+        hint = nearest(library, _LIBRARIES) if colon else nearest(name, _BUILT_IN)
+        raise ValueError(
+            f"Unknown environment {name!r}.{hint} Built in are {', '.join(_BUILT_IN)}; any other "
+            f"name starts with one of {', '.join(f'{prefix}:' for prefix in _LIBRARIES)}"
+        )
+    try:
+        return _LIBRARIES[library](rest, **options)
+    except TypeError as error:
+        # Constructors pass `**kwargs` along, so only the call itself shows what they take.
+        for option in options:
+            if f"unexpected keyword argument {option!r}" in str(error):
+                raise ValueError(f"{name} has no option {option!r}.") from error
+        raise

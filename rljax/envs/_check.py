@@ -1,0 +1,196 @@
+"""Tells the author of an environment what is wrong with it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from rljax._core.records import PyTree
+from rljax._core.spaces import Box, check_space
+from rljax.envs._protocol import HostEnv, TimeStep
+from rljax.envs._spaces import random_action
+
+_NUM_STEPS = 200
+_NUM_COPIES = 2
+
+
+def check(env: Any) -> None:
+    """Raises a `ValueError` that says what is wrong with an environment, if anything. Host-only.
+
+    It plays 200 random legal actions, twice, and looks at shapes, dtypes, flags, masks, finite
+    values and reproducibility; a pure environment must also work under `jit` and `vmap`.
+
+    Example:
+        >>> import rljax
+        >>> rljax.envs.check(rljax.envs.make("Pendulum-v1"))
+    """
+    host = isinstance(env, HostEnv)
+    for name in ("action_space", *(("example",) if host else ("reset", "step"))):
+        _expect(hasattr(env, name), f"The environment has no `{name}`.")
+    try:
+        check_space("action_space", env.action_space)
+    except TypeError as error:
+        raise ValueError(
+            f"{error}. Another library's environment goes through rljax.envs.from_gymnasium, "
+            "from_gymnax or the like."
+        ) from None
+
+    play = _play_host if host else _play_pure
+    _expect(
+        _equal(play(env), play(env)),
+        "Two runs from one seed differ: all randomness must come from the seed."
+        if host
+        else "Two runs from one key differ: all randomness must come from the key, not from NumPy "
+        "or Python, and all that changes must be in env_state, not in attributes.",
+    )
+
+
+def _play_pure(env: Any) -> list[TimeStep]:
+    reset = _compile(env.reset, "reset", "(env_state, obs)")
+    step = _compile(env.step, "step", "(env_state, rljax.TimeStep(...))")
+    rng, keys = np.random.default_rng(0), iter(jax.random.split(jax.random.key(0), 2 * _NUM_STEPS))
+    history, ended = [], True
+    for _ in range(_NUM_STEPS):
+        if ended:
+            start = env_state, obs = reset(next(keys))
+            _check_obs(env.action_space, obs, "reset's obs", acts=True)
+        arguments = next(keys), env_state, random_action(rng, env.action_space, obs)
+        env_state, timestep = step(*arguments)
+        ended = _check_timestep(timestep)
+        obs = timestep.obs
+        _check_types("env_state", env_state, start[0], "reset")
+        _check_types("obs", obs, start[1], "reset")
+        _check_obs(env.action_space, obs, "step's obs", acts=not ended)
+        history.append(timestep)
+    with _blame("reset or step fails under jax.vmap"):
+        batch = jax.tree.map(lambda x: x[None], arguments)
+        jax.eval_shape(jax.vmap(env.reset), batch[0])
+        jax.eval_shape(jax.vmap(env.step), *batch)
+    return history
+
+
+def _play_host(env: HostEnv) -> list[TimeStep]:
+    rng, history, copies = np.random.default_rng(0), [], []
+    with _blame("open fails"):
+        simulator = env.open(_NUM_COPIES)
+    with contextlib.closing(simulator):
+        with _blame("reset fails"):
+            obs = simulator.reset(0)
+        ended = [False] * _NUM_COPIES
+        for _ in range(_NUM_STEPS):
+            rows = _rows("obs", obs)
+            for row, over in zip(rows, ended, strict=True):
+                _check_types("obs", row, env.example.obs, "the example")
+                _check_obs(env.action_space, row, "obs", acts=not over)
+            actions = [random_action(rng, env.action_space, row) for row in rows]
+            with _blame("step fails"):
+                timestep, obs, _ = simulator.step(jax.tree.map(lambda *x: np.stack(x), *actions))
+            rows = _rows("step", timestep)
+            ended = [_check_timestep(row) for row in rows]
+            for row in rows:
+                _check_types("the TimeStep", row, env.example, "the example")
+                _check_obs(env.action_space, row.obs, "step's obs", acts=False)
+            history.append(timestep)
+            copies.append(jax.tree.map(np.copy, timestep))
+    _expect(_equal(history, copies), "A later step overwrote the arrays of an earlier one.")
+    return history
+
+
+def _compile(function: Callable[..., Any], name: str, form: str) -> Callable[..., Any]:
+    # A new lambda is traced anew, which shows what depends on hidden Python state.
+    jitted = jax.jit(lambda *arguments: function(*arguments))
+
+    def call(*arguments: Any) -> Any:
+        with _blame(f"{name} fails under jax.jit"):
+            result = jitted(*arguments)
+        pair = isinstance(result, tuple | list) and len(result) == 2
+        _expect(pair, f"{name} must return {form}, got {jax.tree.structure(result)}.")
+        return result
+
+    return call
+
+
+def _check_timestep(timestep: Any) -> bool:
+    """Returns whether the episode ended."""
+    _expect(
+        isinstance(timestep, TimeStep),
+        f"step must return (env_state, rljax.TimeStep(...)), got a {type(timestep).__name__} last.",
+    )
+    info = {} if timestep.info is None else timestep.info
+    named = isinstance(info, dict) and all(isinstance(name, str) for name in info)
+    _expect(named, "info must be None or a flat dict from names to scalars.")
+    flags = {"terminated": timestep.terminated, "truncated": timestep.truncated}
+    scalars = {"reward": timestep.reward, **flags, **{f"info[{k!r}]": x for k, x in info.items()}}
+    for name, x in scalars.items():
+        shape = getattr(x, "shape", type(x).__name__)
+        _expect(shape == (), f"{name} must be a scalar, got {shape}.")
+    for name, x in flags.items():
+        _expect(float(x) in (0, 1), f"{name} must be true or false, got {x}.")
+    _expect(np.isfinite(timestep.reward), f"reward is {timestep.reward}.")
+    ended = any(flags.values())
+    for name, x in info.items() if ended else ():
+        _expect(np.isfinite(x), f"info[{name!r}] is {x} at an episode's last step.")
+    return ended
+
+
+def _check_obs(space: PyTree, obs: PyTree, name: str, *, acts: bool) -> None:
+    _expect(jax.tree.leaves(obs), f"{name} holds no array; is the order (env_state, obs)?")
+    for path, x in jax.tree.leaves_with_path(obs):
+        where = f"{name}{jax.tree_util.keystr(path)}"
+        _expect(not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key), f"{where} is a key.")
+        _expect(np.isfinite(x).all(), f"{where} is not finite.")
+    if not isinstance(obs, dict) or obs.get("action_mask") is None:
+        return
+    structure: Any = jax.tree.structure(space)
+    with _blame("action_mask must have the action space's structure, with None for no mask"):
+        masks = structure.flatten_up_to(obs["action_mask"])
+    for (path, part), mask in zip(jax.tree.leaves_with_path(space), masks, strict=True):
+        if mask is None:
+            continue
+        where = f"action_mask{jax.tree_util.keystr(path)}"
+        _expect(not isinstance(part, Box), f"{where} must be None, since a Box has no mask.")
+        shape = getattr(mask, "shape", type(mask).__name__)
+        _expect(shape == (part.n,), f"{where} must have shape ({part.n},), got {shape}.")
+        _expect(np.isin(mask, (0, 1)).all(), f"{where} must be true or false, got {mask}.")
+        _expect(not acts or mask.any(), f"{where} allows no action, though the episode goes on.")
+
+
+def _check_types(name: str, tree: PyTree, like: PyTree, source: str) -> None:
+    ours, theirs = map(jax.tree.structure, (tree, like))
+    _expect(ours == theirs, f"{name} is {theirs} in {source} but later {ours}.")
+    for (path, x), y in zip(jax.tree.leaves_with_path(tree), jax.tree.leaves(like), strict=True):
+        if (x.shape, x.dtype) != (y.shape, y.dtype):
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} is {y.dtype}{list(y.shape)} in {source} but "
+                f"later {x.dtype}{list(x.shape)}; shapes and dtypes must not change."
+            )
+
+
+def _rows(name: str, batch: PyTree) -> list[PyTree]:
+    for path, x in jax.tree.leaves_with_path(batch):
+        batched = isinstance(x, np.ndarray) and x.shape[:1] == (_NUM_COPIES,)
+        _expect(
+            batched, f"{name}{jax.tree_util.keystr(path)} must be a NumPy array [num_envs, ...]."
+        )
+    return [jax.tree.map(lambda x, i=i: x[i, ...], batch) for i in range(_NUM_COPIES)]
+
+
+def _equal(first: list[TimeStep], second: list[TimeStep]) -> bool:
+    # `info` may hold wall-clock times.
+    a, b = (jax.tree.leaves([step.replace(info=None) for step in run]) for run in (first, second))
+    return len(a) == len(b) and all(map(np.array_equal, a, b))
+
+
+def _expect(condition: Any, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+@contextlib.contextmanager
+def _blame(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{what}. {type(error).__name__}: {error}") from error

@@ -1,0 +1,53 @@
+"""Gymnasium's environments, run on the host."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rljax.envs._lookup import check_name, require
+from rljax.envs._protocol import HostEnv
+from rljax.envs._vector import VectorEnv
+
+
+def from_gymnasium(
+    factory: Callable[[int], Any], *, info_names: Sequence[str] | None = None
+) -> HostEnv:
+    """Adapts a Gymnasium vector environment, in any of its three reset modes. Host-only.
+
+    `factory(num_envs)` returns a new vector environment. It is called here with 1, for a trial
+    episode that finds the scalars in `info`; `info_names` lists them instead, with `"a/b"` for a
+    nested one. Observations become float32, one-hot where discrete, and images stay uint8.
+    `MultiDiscrete` and `MultiBinary` actions become tuples of `Discrete`. An `"action_mask"` in
+    the observation or in `info` marks the legal actions.
+
+    Example:
+        >>> import gymnasium, rljax
+        >>> env = rljax.envs.from_gymnasium(lambda n: gymnasium.make_vec("CartPole-v1", n))
+        >>> env.action_space, env.example.obs.shape
+        (Discrete(n=2), (4,))
+    """
+    return VectorEnv(factory, info_names)
+
+
+def make(name: str, /, info_names: Sequence[str] | None = None, **options: Any) -> HostEnv:
+    """A registered task; the options go to `gymnasium.make`."""
+    if ":" in name:
+        raise ValueError(
+            f"'gymnasium:{name}' would import a module, which a name may not do. "
+            "Import the module yourself, then give the name that it registers."
+        )
+    gymnasium = require("gymnasium", "gymnasium")
+    check_name("gymnasium", name, gymnasium.registry)
+    spec, options = gymnasium.registry[name], {"disable_env_checker": True, **options}
+
+    def factory(num_envs: int) -> Any:
+        # Resetting on request wastes no step, and the final observation is copied before it.
+        return gymnasium.vector.SyncVectorEnv(
+            [lambda: gymnasium.make(spec, **options)] * num_envs,
+            copy=False,
+            autoreset_mode=gymnasium.vector.AutoresetMode.DISABLED,
+        )
+
+    try:
+        return from_gymnasium(factory, info_names=info_names)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ImportError(str(error)) from error

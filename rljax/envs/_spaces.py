@@ -1,0 +1,146 @@
+"""Translates Gymnasium's spaces, and gymnax's of the same names, to and from ours.
+
+Each function does its looking once and returns a closure, since host steps are the hot loop.
+`xp` is `numpy` for a host environment and `jax.numpy` for a pure one.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from rljax._core.records import PyTree
+from rljax._core.spaces import Box, Discrete
+
+Convert = Callable[[Any], Any]
+_KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict", "Tuple")
+
+
+def kind(space: Any) -> str:
+    """The name of the space's class, or of the supported class that it derives from."""
+    for cls in type(space).__mro__:
+        if cls.__name__ in _KINDS:
+            return cls.__name__
+    raise ValueError(f"The space {space!r} is not supported; these are: {', '.join(_KINDS)}")
+
+
+def feature_dtype(dtype: Any, ndim: int) -> type:
+    """Images stay uint8, a quarter of the memory; everything else is float32."""
+    return np.uint8 if dtype == np.uint8 and ndim >= 2 else np.float32
+
+
+def observation_encoder(space: Any, xp: Any) -> Convert:
+    """A function from raw observations, batched or not, to new arrays of features."""
+    match kind(space):
+        case "Dict":
+            named = {name: observation_encoder(part, xp) for name, part in space.spaces.items()}
+            return lambda obs: {name: encode(obs[name]) for name, encode in named.items()}
+        case "Tuple":
+            parts = [observation_encoder(part, xp) for part in space.spaces]
+            return lambda obs: tuple(encode(x) for encode, x in zip(parts, obs, strict=True))
+        case "Discrete" | "MultiDiscrete":
+            sizes, starts = _branches(space)
+            branch = np.repeat(np.arange(len(sizes)), sizes)
+            values = np.concatenate([np.arange(n) for n in sizes]) + starts[branch]
+
+            def one_hot(obs: Any) -> Any:
+                obs = xp.asarray(obs)
+                flat = obs.reshape(*obs.shape[: obs.ndim - len(space.shape)], -1)
+                return (flat[..., branch] == values).astype(np.float32)
+
+            return one_hot
+    dtype = feature_dtype(space.dtype, len(space.shape))
+    return lambda obs: xp.array(obs, dtype)
+
+
+def action_decoder(space: Any, xp: Any) -> tuple[PyTree, Convert]:
+    """Our action space, and a function from our actions, batched or not, to the library's."""
+    match kind(space):
+        case "Dict":
+            named = {name: action_decoder(part, xp) for name, part in space.spaces.items()}
+            return {name: ours for name, (ours, _) in named.items()}, lambda action: {
+                name: decode(action[name]) for name, (_, decode) in named.items()
+            }
+        case "Tuple":
+            parts, decoders = zip(*(action_decoder(part, xp) for part in space.spaces), strict=True)
+            return parts, lambda action: tuple(d(x) for d, x in zip(decoders, action, strict=True))
+        case "Discrete":
+            start = int(getattr(space, "start", 0))
+            return Discrete(space.n), lambda action: xp.asarray(action, space.dtype) + start
+        case "Box":
+            return _box_decoder(space, xp)
+    sizes, starts = _branches(space)
+
+    def stack(action: PyTree) -> Any:
+        flat = xp.stack(action, axis=-1) + starts
+        return flat.reshape(*flat.shape[:-1], *space.shape).astype(space.dtype)
+
+    return tuple(map(Discrete, sizes)), stack
+
+
+def _box_decoder(space: Any, xp: Any) -> tuple[Box, Convert]:
+    # Bounds such as float64's largest number become infinite.
+    with np.errstate(over="ignore"):
+        box = Box(space.low, space.high, space.shape)
+    if not np.issubdtype(space.dtype, np.floating):
+        return box, lambda action: xp.rint(action).astype(space.dtype)
+    if space.dtype == np.float32:
+        return box, lambda action: xp.array(action, np.float32)
+    # A bound rounded to float32 may lie just outside the true one.
+    return box, lambda action: xp.asarray(action, space.dtype).clip(space.low, space.high)
+
+
+def _branches(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The size and the first value of each discrete branch."""
+    if kind(space) == "MultiBinary":
+        sizes = np.full(space.shape, 2).ravel()
+    else:
+        sizes = np.ravel(space.n if kind(space) == "Discrete" else space.nvec).astype(int)
+    return sizes, np.zeros_like(sizes) + np.ravel(getattr(space, "start", 0))
+
+
+def split_mask(space: PyTree, mask: Any) -> PyTree:
+    """Gives a batch of host masks `[B, ...]` the structure of our action space.
+
+    The branches of a tuple may come as a tuple, as the rows of an array, or end to end.
+    """
+    if mask is None or isinstance(space, Box):
+        return jax.tree.map(lambda _: None, space)
+    if isinstance(mask, np.ndarray) and mask.dtype == object:
+        return _split_objects(space, mask)
+    if isinstance(space, dict) and isinstance(mask, dict):
+        return {name: split_mask(part, mask.get(name)) for name, part in space.items()}
+    if isinstance(space, tuple) and isinstance(mask, tuple) and len(mask) == len(space):
+        return tuple(map(split_mask, space, mask))
+    sizes = [part.n for part in jax.tree.leaves(space) if isinstance(part, Discrete)]
+    if isinstance(space, dict) or not isinstance(mask, np.ndarray) or mask[0].size != sum(sizes):
+        shapes = jax.tree.map(lambda x: np.shape(x)[1:], mask)
+        raise ValueError(f"An action_mask of shape {shapes} does not fit the actions {space}")
+    pieces = iter(np.split(mask.reshape(len(mask), -1) != 0, np.cumsum(sizes[:-1], dtype=int), 1))
+    return jax.tree.map(lambda part: next(pieces) if isinstance(part, Discrete) else None, space)
+
+
+def _split_objects(space: PyTree, masks: np.ndarray) -> PyTree:
+    """Gymnasium leaves tuples and lists in `info` unbatched, with None for a silent copy."""
+    filler = next((mask for mask in masks if mask is not None), None)
+    rows = [filler if mask is None else mask for mask in masks]
+    batch = jax.tree.map(lambda *xs: np.array(xs), *rows, is_leaf=_is_list_of_flags)
+    return split_mask(space, tuple(batch) if isinstance(batch, list) else batch)
+
+
+def _is_list_of_flags(x: Any) -> bool:
+    return isinstance(x, list | tuple) and all(map(np.isscalar, x))
+
+
+def random_action(rng: np.random.Generator, space: PyTree, obs: PyTree) -> PyTree:
+    """One random action that is legal in one observation, if any is."""
+
+    def draw(part: Discrete | Box, legal: Any) -> np.ndarray:
+        if isinstance(part, Box):
+            return np.asarray(np.clip(rng.normal(size=part.shape), part.low, part.high), np.float32)
+        scores = rng.random(part.n) + (0 if legal is None else np.asarray(legal, bool))
+        return np.asarray(scores.argmax(), np.int32)
+
+    mask = obs.get("action_mask") if isinstance(obs, dict) else None
+    return jax.tree.map(draw, space, jax.tree.map(lambda _: None, space) if mask is None else mask)
