@@ -1,0 +1,49 @@
+"""The `rljax` command."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import jax
+
+import rljax
+from rljax._cli import console, evaluate, flags, pictures, sweep, train
+from rljax._cli.cache import persistent_cache
+
+_COMMANDS = {
+    "train": train.train,
+    "sweep": sweep.sweep,
+    "evaluate": evaluate.evaluate,
+    "plot": pictures.plot,
+}
+# What the library, the disk and the device raise for a request that cannot be met.
+_REFUSALS = (
+    *(ValueError, TypeError, AssertionError, ImportError, OSError),
+    *(ArithmeticError, MemoryError, jax.errors.JaxRuntimeError),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status."""
+    try:
+        command, given = flags.parse(sys.argv[1:] if argv is None else argv)
+        # A program that calls `main` may have started JAX already, and keeps its devices.
+        with contextlib.suppress(RuntimeError):
+            chosen = getattr(jax.config, "jax_num_cpu_devices", -1)
+            rljax.configure_cpu(chosen if chosen > 0 else None)
+        with console.short_warnings(), persistent_cache():
+            _COMMANDS[command](given)
+    except console.Stopped as stop:
+        console.say(str(stop))
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        console.say("interrupted")
+        return 128 + signal.SIGINT
+    except _REFUSALS as error:
+        if os.environ.get("RLJAX_TRACEBACK"):
+            raise
+        console.say(f"error: {str(error) or type(error).__name__}")
+        return 1
+    return 0

@@ -1,0 +1,137 @@
+"""The command's arguments."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any, NoReturn
+
+from rljax._cli import settings as table
+from rljax._cli.presets import Settings
+from rljax._cli.settings import Setting, count, flag
+
+_Groups = dict[str, dict[str, Setting]]
+_PLACEHOLDERS = {int: "N", float: "X", str: "NAME", list: "N"}
+
+
+def _training_groups(command: str) -> _Groups:
+    ppo, vpg = table.FIELDS["ppo"], table.FIELDS["vpg"]
+    out = {"out": Setting(str, "Where to write; by default a new folder under runs/.")}
+    if command == "train":
+        out["resume"] = Setting(str, "Continue the run in this folder.")
+    return {
+        "run": out | table.RUN | table.BY_COMMAND[command],
+        "both algorithms": {name: setting for name, setting in ppo.items() if name in vpg},
+        "ppo": {name: setting for name, setting in ppo.items() if name not in vpg},
+        "vpg": {name: setting for name, setting in vpg.items() if name not in ppo},
+        "network": table.NETWORK,
+    }
+
+
+COMMANDS: dict[str, tuple[str, _Groups]] = {
+    "train": ("Train one agent, or continue a run.", _training_groups("train")),
+    "sweep": ("Train a grid of settings on several seeds, and rank.", _training_groups("sweep")),
+    "evaluate": (
+        "Play episodes with a run's last checkpoint.",
+        {
+            "evaluation": {
+                "num_episodes": count("100 by default."),
+                "greedy": Setting(bool, "Take the likeliest action (the default), or sample."),
+                "max_steps": count("Cut episodes off here, for tasks that never end."),
+                "seed": count("By default the run's own.", low=0, high=2**32 - 1),
+                "json": Setting(bool, "Print one JSON object and nothing else."),
+            }
+        },
+    ),
+    "plot": (
+        "Draw learning curves; runs that differ only in seed share a band.",
+        {
+            "picture": {
+                "metric": Setting(str, "A column of metrics.csv; episode_return by default."),
+                "out": Setting(str, "The picture's file: .png, .svg or .pdf."),
+            }
+        },
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation would break when a later release adds a flag.
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+        # Before Python 3.14, argparse takes -1e-3 for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="rljax", description="On-policy reinforcement learning in JAX.")
+    parser.add_argument("--version", action="version", version=metadata.version("rljax"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for command, (summary, groups) in COMMANDS.items():
+        target = {"evaluate": "DIR", "plot": "DIR [DIR ...]"}.get(command, "ENV")
+        usage = f"rljax {command} {target} [flags]"
+        sub = commands.add_parser(
+            command, prog=f"rljax {command}", usage=usage, help=summary, description=summary
+        )
+        if target == "ENV":
+            sub.add_argument("env", metavar="ENV", nargs="?", help=table.ENV.help)
+            sub.epilog = "Defaults follow from the environment; config.json lists a run's values."
+        else:
+            nargs = "+" if command == "plot" else 1
+            sub.add_argument("folders", metavar="DIR", nargs=nargs, help="A run's folder.")
+        for title, settings in groups.items():
+            group = sub.add_argument_group(title)
+            for name, setting in settings.items():
+                group.add_argument(flag(name), **_options(command, name, setting))
+    return parser
+
+
+def parse(argv: Sequence[str]) -> tuple[str, Settings]:
+    """Returns the command and the flags that were given, as their types."""
+    namespace, unknown = make_parser().parse_known_args(argv)
+    flags = vars(namespace)
+    command = flags.pop("command")
+    known = {name: x for group in COMMANDS[command][1].values() for name, x in group.items()}
+    if unknown:
+        raise ValueError(_explain(unknown[0], list(argv), command, known))
+    for name in flags.keys() & known.keys():
+        if command == "sweep" and known[name].traced:
+            values = [known[name].read(flag(name), text) for text in flags[name]]
+            flags[name] = values if len(values) > 1 else values[0]
+        else:
+            flags[name] = known[name].read(flag(name), flags[name])
+    return command, flags
+
+
+def _options(command: str, name: str, setting: Setting) -> dict[str, Any]:
+    options: dict[str, Any] = {"help": setting.help.replace("%", "%%")}
+    if setting.kind is bool:
+        action = "store_true" if name == "json" else argparse.BooleanOptionalAction
+        return options | {"action": action}
+    options["metavar"] = "|".join(setting.choices) or _PLACEHOLDERS[setting.kind]
+    if name in ("out", "resume"):
+        options["metavar"] = "FILE" if command == "plot" else "DIR"
+    if setting.kind is list:
+        options["nargs"] = "*"
+    if command == "sweep" and setting.traced:
+        options["nargs"] = "+"
+    return options
+
+
+def _explain(word: str, argv: list[str], command: str, known: dict[str, Setting]) -> str:
+    """Why `word` was left over."""
+    flags = {flag(name): setting for name, setting in known.items()}
+    if word.startswith("--"):
+        return f"{command} has no flag {word}{table.suggestion(word.partition('=')[0], flags)}"
+    for before in (argv[i - 2] for i in range(2, len(argv)) if argv[i] == word):
+        if before in flags and flags[before].traced:
+            return f"{before} takes one value; `rljax sweep` takes several"
+        if before in flags and command == "sweep":
+            return (
+                f"{before} takes one value: only the algorithm's real numbers can vary within one "
+                "compiled program. Run a sweep for each value"
+            )
+    return f"unexpected argument {word!r} (see rljax {command} --help)"

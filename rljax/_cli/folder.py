@@ -1,0 +1,138 @@
+"""The run folder: its files, its lock and its config.json. docs/formats.md describes them."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rljax._cli import settings as table
+from rljax._cli.presets import Settings
+from rljax._training.checkpoint import write_atomically
+
+VERSION = 1
+CONFIG = "config.json"
+METRICS = "metrics.csv"
+CHECKPOINT = "checkpoint.safetensors"
+SUMMARY = "summary.json"
+CURVE = "curve.png"
+RANKING = "ranking.csv"
+SWEEP_METRICS = "metrics.safetensors"
+HEATMAP = "heatmap.png"
+_FILES = (CONFIG, METRICS, CHECKPOINT, SUMMARY, CURVE, RANKING, SWEEP_METRICS, HEATMAP)
+_MAX_CONFIG_BYTES = 2**20
+
+
+def check_free(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, not a folder")
+    for name in _FILES:
+        if (folder / name).exists():
+            raise FileExistsError(
+                f"{folder} already holds {name}, and a run is never overwritten. Choose another "
+                f"--out, or continue a run with `rljax train --resume {folder}`"
+            )
+
+
+@contextlib.contextmanager
+def create(out: str | None, command: str, settings: Settings) -> Iterator[Path]:
+    """Makes `out`, or a fresh folder under runs/, writes config.json and holds the lock."""
+    folder = _fresh(command, settings) if out is None else Path(out)
+    folder.mkdir(parents=True, exist_ok=True)
+    with lock(folder):
+        check_free(folder)
+        write_config(folder, command, settings)
+        yield folder
+
+
+@contextlib.contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Makes this process the only writer. The system frees the lock however the process ends."""
+    with (folder / ".lock").open("a") as file:
+        try:
+            # Unlike flock, lockf is not inherited by a simulator's workers, which may outlive us.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise OSError(f"{folder} is in use: another rljax process is writing to it") from None
+        for leftover in folder.glob(".rljax-*.partial"):
+            leftover.unlink()
+        yield
+
+
+def read_config(folder: Path) -> tuple[str, Settings]:
+    """Returns the command that made the folder, and its settings."""
+    path = folder / CONFIG
+    if not path.is_file():
+        cause = f"it has no {CONFIG}" if folder.is_dir() else "there is no such folder"
+        raise FileNotFoundError(f"{folder} is not a run folder: {cause}")
+    try:
+        if path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than {_MAX_CONFIG_BYTES} bytes")
+        stored = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        if not isinstance(stored, dict) or "version" not in stored:
+            raise ValueError("it has no format version, so rljax did not write it")
+        if table.count("").read("version", stored.pop("version")) > VERSION:
+            raise ValueError(f"its format version is above {VERSION}; it needs a newer rljax")
+        command = table.Setting(str, "", table.BY_COMMAND).read("command", stored.pop("command", 0))
+        return command, table.read_stored(command, stored)
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON in UTF-8: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def read_run(folder: Path) -> Settings:
+    command, settings = read_config(folder)
+    if command != "train":
+        raise ValueError(f"{folder} holds a sweep, which keeps no checkpoint; see its {RANKING}")
+    return settings
+
+
+@contextlib.contextmanager
+def blame_config(folder: Path, also_flags: bool = False) -> Iterator[None]:
+    """Names config.json in the errors of whatever is built from it."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        source = f"{folder / CONFIG}{' with these flags' * also_flags}"
+        raise ValueError(f"{source}: {error}") from error
+
+
+def write_config(folder: Path, command: str, settings: Settings) -> None:
+    write_json(folder / CONFIG, {"version": VERSION, "command": command} | settings)
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    write_atomically(path, f"{to_json(values, indent=2)}\n".encode())
+
+
+def to_json(values: dict[str, Any], indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN: such a value becomes null."""
+    lost = [name for name, x in values.items() if isinstance(x, float) and not math.isfinite(x)]
+    return json.dumps(values | dict.fromkeys(lost), indent=indent)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = {}
+    for name, value in pairs:
+        if name in values:
+            raise ValueError(f"{name!r} is given twice")
+        values[name] = value
+    return values
+
+
+def _fresh(command: str, settings: Settings) -> Path:
+    parts = [settings["env"], settings["algorithm"], *["sweep"] * (command == "sweep")]
+    stem = re.sub(r"[^\w.-]", "-", "-".join(parts))
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        folder = Path("runs", f"{stem}-{number}")
+        # Of two processes that start together, mkdir lets only one have the name.
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder

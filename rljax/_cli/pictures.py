@@ -1,0 +1,98 @@
+"""`rljax plot`, and the pictures that runs and sweeps leave in their folders."""
+
+import importlib.util
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rljax import plot as drawing
+from rljax._cli import folder as files
+from rljax._cli import tables
+from rljax._cli.console import say
+from rljax._cli.presets import Settings
+from rljax._training.checkpoint import write_atomically
+
+# These do not make two runs different experiments.
+_INCIDENTAL = ("seed", "steps", "preset", "checkpoint_seconds", "tensorboard")
+_FORMATS = (".png", ".svg", ".pdf")
+_MAX_CURVES = 10
+
+
+def plot(flags: Settings) -> None:
+    folders = list({Path(name).resolve(): Path(name) for name in flags["folders"]}.values())
+    metric = flags.get("metric", "episode_return")
+    is_own = len(folders) == 1 and "metric" not in flags
+    out = Path(flags.get("out", folders[0] / files.CURVE if is_own else "curves.png"))
+    if out.suffix.lower() not in _FORMATS:
+        raise ValueError(f"--out must end in {', '.join(_FORMATS)}, got {out}")
+    _draw_runs(folders, metric, out)
+    print(out)
+
+
+def draw_run(folder: Path) -> None:
+    if _can_draw():
+        _draw_runs([folder], "episode_return", folder / files.CURVE)
+
+
+def draw_sweep(
+    folder: Path, env: str, axes: Settings, points: list[Settings], metrics: Any, ranking: Any
+) -> None:
+    if not _can_draw():
+        return
+    best = [entry["index"] for entry in ranking[:_MAX_CURVES]]
+    labels = [_label(points[i]) for i in best] if axes else None
+    ax = _new_axes(wide=len(best) > 4)
+    drawing.curves({name: x[best] for name, x in metrics.items()}, labels=labels, ax=ax)
+    part = f": the best {len(best)} of {len(points)} settings" if len(best) < len(points) else ""
+    _save(ax, env + part, folder / files.CURVE)
+    if len(axes) == 2:
+        _save(drawing.heatmap(ranking, ax=_new_axes(), **axes), env, folder / files.HEATMAP)
+
+
+def _draw_runs(folders: Sequence[Path], metric: str, out: Path) -> None:
+    groups: dict[str, tuple[Settings, list[Path], list[tables.Columns]]] = {}
+    for folder in folders:
+        settings = {k: x for k, x in files.read_run(folder).items() if k not in _INCIDENTAL}
+        _, members, runs = groups.setdefault(json.dumps(settings), (settings, [], []))
+        members.append(folder)
+        runs.append(tables.read(folder / files.METRICS))
+    every = [settings for settings, _, _ in groups.values()]
+    differing = [k for k, x in every[0].items() if any(other.get(k, x) != x for other in every)]
+    labels = []
+    for settings, members, _ in groups.values():
+        # With many differences, or none that all runs have, a folder's name says more.
+        is_telling = 0 < len(differing) <= 3 and all(name in settings for name in differing)
+        name = _label({k: settings[k] for k in differing}) if is_telling else str(members[0])
+        name = settings["algorithm"] if len(groups) == 1 else name
+        labels.append(name + (f" ({len(members)} runs)" if len(members) > 1 else ""))
+    ax = _new_axes(wide=len(labels) > 4)
+    drawing.curves([runs for _, _, runs in groups.values()], metric=metric, labels=labels, ax=ax)
+    _save(ax, ", ".join(dict.fromkeys(settings["env"] for settings in every)), out)
+
+
+def _label(values: Settings) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def _can_draw() -> bool:
+    if importlib.util.find_spec("matplotlib") is None:
+        say("no picture was drawn; for one, pip install matplotlib")
+        return False
+    return True
+
+
+def _new_axes(wide: bool = False) -> Any:
+    try:
+        # Not pyplot, which would look for a display.
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ImportError("plot needs matplotlib: pip install matplotlib") from None
+    return Figure(figsize=(10.5 if wide else 8, 4.5), dpi=120, layout="constrained").subplots()
+
+
+def _save(ax: Any, title: str, path: Path) -> None:
+    ax.set_title(title, parse_math=False)
+    ax.figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower())
+    write_atomically(path, picture.getvalue())

@@ -1,0 +1,115 @@
+"""The settings that the command starts from. Plain data, keyed as in config.json.
+
+Later layers win: the library's own defaults, `COMMON`, `BY_ACTIONS`, `BY_ENV`, then the flags.
+`--preset NAME` takes the place of `BY_ACTIONS` and `BY_ENV`. Actions are "continuous" if any part
+is a `Box`. `BY_ENV` holds names without their prefix, so `gymnax:CartPole-v1` finds its entry too.
+"""
+
+from typing import Any
+
+Settings = dict[str, Any]
+
+COMMON: Settings = {
+    "steps": 1_000_000,
+    "num_envs": 16,
+    "rollout_length": 128,
+    "normalize_obs": False,
+    "normalize_rewards": False,
+    "anneal_steps": None,
+    "anneal_to": 0.1,
+}
+
+BY_ACTIONS: dict[str, dict[str, Settings]] = {
+    "discrete": {
+        "ppo": {
+            "anneal_steps": 1_000_000,
+            "learning_rate": 1e-3,
+            "entropy_coef": 0.01,
+            "normalize_obs": True,
+            "normalize_rewards": True,
+        },
+        "vpg": {
+            "anneal_steps": 1_000_000,
+            "learning_rate": 3e-3,
+            "gae_lambda": 0.95,
+            "entropy_coef": 0.01,
+            "normalize_obs": True,
+            "normalize_rewards": True,
+        },
+    },
+    "continuous": {
+        "ppo": {
+            "anneal_steps": 1_000_000,
+            "learning_rate": 3e-4,
+            "num_epochs": 10,
+            "num_minibatches": 16,
+            "normalize_obs": True,
+            "normalize_rewards": True,
+        },
+        "vpg": {
+            "anneal_steps": 1_000_000,
+            "learning_rate": 3e-3,
+            "gae_lambda": 0.95,
+            "normalize_obs": True,
+            "normalize_rewards": True,
+        },
+    },
+}
+
+BY_ENV: dict[str, dict[str, Settings]] = {
+    "CartPole-v1": {
+        "ppo": {"steps": 500_000, "anneal_steps": 500_000, "num_envs": 8},
+    },
+    "Pendulum-v1": {
+        "ppo": {"steps": 500_000, "anneal_steps": 500_000, "learning_rate": 1e-3, "gamma": 0.95},
+    },
+}
+
+_CLEANRL: Settings = {
+    "network": "mlp",
+    "hidden_sizes": [64, 64],
+    "activation": "tanh",
+    # A rate that falls to 0 must end with the run: "steps" stands for a new run's budget.
+    "anneal_steps": "steps",
+    "anneal_to": 0.0,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "clip_epsilon": 0.2,
+    "value_clip_epsilon": 0.2,
+    "value_coef": 0.5,
+    "max_grad_norm": 0.5,
+    "normalize_advantages": "minibatch",
+}
+
+NAMED: dict[str, dict[str, dict[str, Settings]]] = {
+    "cleanrl": {
+        "discrete": {
+            "ppo": {
+                **_CLEANRL,
+                "steps": 500_000,
+                "num_envs": 4,
+                "rollout_length": 128,
+                "num_epochs": 4,
+                "num_minibatches": 4,
+                "learning_rate": 2.5e-4,
+                "entropy_coef": 0.01,
+                "normalize_obs": False,
+                "normalize_rewards": False,
+            },
+        },
+        "continuous": {
+            "ppo": {
+                **_CLEANRL,
+                "steps": 1_000_000,
+                "num_envs": 1,
+                "rollout_length": 2048,
+                "num_epochs": 10,
+                "num_minibatches": 32,
+                "learning_rate": 3e-4,
+                "entropy_coef": 0.0,
+                "normalize_obs": True,
+                "normalize_rewards": True,
+            },
+        },
+    },
+}

@@ -1,0 +1,172 @@
+"""Every setting of a run: its type and its help. Flags and config.json pass the same checks."""
+
+import dataclasses
+import difflib
+import inspect
+import math
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+
+import rljax
+from rljax._cli.presets import NAMED, Settings
+
+ALGORITHMS: dict[str, Any] = {"ppo": rljax.PPO, "vpg": rljax.VPG}
+NETWORKS: dict[str, Callable[..., Any]] = {"mlp": rljax.mlp, "cnn": rljax.cnn, "gru": rljax.gru}
+ACTIVATIONS = {name: getattr(jax.nn, name) for name in ("tanh", "relu", "elu", "gelu", "silu")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """`kind` is `bool`, `int`, `float`, `str`, or `list` for a list of integers."""
+
+    kind: type
+    help: str
+    choices: Collection[str] = ()
+    optional: bool = False
+    low: float = -math.inf
+    high: float = math.inf
+    traced: bool = False
+
+    def read(self, name: str, value: Any) -> Any:
+        """Returns a flag's text or a JSON value as `kind`. Errors call the setting `name`."""
+        if self.kind is list and isinstance(value, list):
+            return [dataclasses.replace(self, kind=int).read(name, item) for item in value]
+        if self.optional and str(value).lower() == "none":
+            return None
+        if self.kind in (int, float):
+            return self._number(name, value)
+        if not isinstance(value, self.kind):
+            wanted = {bool: "true or false", str: "text", list: "a list of integers"}[self.kind]
+            raise ValueError(f"{name} must be {wanted}, got {value!r}")
+        if self.choices and (value := str(value).lower()) not in self.choices:
+            raise ValueError(f"{name} must be one of {', '.join(self.choices)}, got {value!r}")
+        return value
+
+    def _number(self, name: str, value: Any) -> Any:
+        try:
+            number = float(str(value))
+        except ValueError:
+            number = math.nan
+        # Beyond this a number is infinite in float32.
+        if not abs(number) < 3.4e38 or (self.kind is int and not number.is_integer()):
+            wanted = "a whole number" if self.kind is int else "a finite number"
+            raise ValueError(f"{name} must be {wanted}{' or None' * self.optional}, got {value!r}")
+        if not self.low <= number <= self.high:
+            limit = f"at least {self.low}" if number < self.low else f"at most {self.high}"
+            raise ValueError(f"{name} must be {limit}, got {value}")
+        return self.kind(number)
+
+
+def count(help: str, low: int = 1, high: int = 2**31 - 1, optional: bool = False) -> Setting:
+    return Setting(int, help, low=low, high=high, optional=optional)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _fields(algorithm: Any) -> dict[str, Setting]:
+    """A setting for each field but the optimiser, with help from the `Attributes:` sections."""
+    docs = "\n".join(inspect.cleandoc(cls.__doc__ or "") for cls in algorithm.__mro__)
+    helps = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", docs, re.MULTILINE))
+    settings = {}
+    for field in dataclasses.fields(algorithm):
+        text = " ".join(helps.get(field.name, "").replace("`", "").split())
+        if not field.metadata.get("static"):
+            settings[field.name] = Setting(float, text, optional=True, traced=True)
+        elif type(field.default) is int:
+            settings[field.name] = count(text)
+        elif not callable(field.default):
+            optional = "None" in str(field.type)
+            settings[field.name] = Setting(type(field.default), text, optional=optional)
+    return settings
+
+
+ENV = Setting(str, "CartPole-v1, Pendulum-v1, or a prefixed name such as gymnasium:Hopper-v5.")
+RUN = {
+    "algorithm": Setting(str, "The default is ppo.", ALGORITHMS),
+    "preset": Setting(str, "Start from a published set-up.", NAMED, optional=True),
+    "steps": count("The run's total of environment steps, which is never exceeded.", high=2**53),
+    "seed": count("The default is 0.", low=0, high=2**32 - 1),
+    "num_envs": count("Copies of the environment that step together."),
+    "rollout_length": count("Steps of each copy between updates."),
+    "normalize_obs": Setting(bool, "Standardise observations by running statistics."),
+    "normalize_rewards": Setting(bool, "Scale rewards by the running deviation of the return."),
+    "anneal_steps": count(
+        "The learning rate falls linearly over this many steps, then holds; None for a constant.",
+        high=2**53,
+        optional=True,
+    ),
+    "anneal_to": Setting(float, "The fraction of the learning rate that is left.", low=0, high=1),
+}
+NETWORK = {
+    "network": Setting(str, "By default cnn for images and mlp otherwise.", NETWORKS),
+    "hidden_sizes": Setting(list, "The width of each hidden layer.", low=1, high=2**31 - 1),
+    "activation": Setting(str, "Applied after each hidden layer.", ACTIVATIONS),
+    "shared": Setting(bool, "Let actor and critic share all but their last layer."),
+    "carry_size": count("The width of gru's recurrent unit."),
+    "continuous": Setting(str, "The distribution of real actions.", ("normal", "tanh", "beta")),
+    "state_dependent_scale": Setting(bool, "Make a Gaussian's scale an output of the network."),
+    "initial_log_scale": Setting(float, "Where the logarithm of a Gaussian's scale starts."),
+}
+FIELDS = {name: _fields(algorithm) for name, algorithm in ALGORITHMS.items()}
+BY_COMMAND = {
+    "train": {
+        "checkpoint_seconds": Setting(float, "Time between saves; 30 by default.", low=0),
+        "tensorboard": Setting(bool, "Also log to DIR/tensorboard; needs tensorboardX."),
+    },
+    "sweep": {
+        "num_seeds": count("Runs of each setting; 8 by default."),
+        "chunk_size": count("Runs processed at once, to bound memory.", optional=True),
+    },
+}
+DEFAULTS: Settings = {
+    "algorithm": "ppo",
+    "preset": None,
+    "seed": 0,
+    "checkpoint_seconds": 30.0,
+    "tensorboard": False,
+    "num_seeds": 8,
+    "chunk_size": None,
+}
+
+
+def applicable(command: str, algorithm: str, network: str) -> dict[str, Setting]:
+    """The settings that such a run has, in the order of config.json."""
+    options = {"network", *inspect.signature(NETWORKS[network]).parameters}
+    of_network = {name: setting for name, setting in NETWORK.items() if name in options}
+    return {"env": ENV} | RUN | FIELDS[algorithm] | of_network | BY_COMMAND[command]
+
+
+def check_flags_apply(flags: Settings, command: str, algorithm: str, network: str) -> None:
+    known = applicable(command, algorithm, network)
+    for name in flags:
+        if name not in known:
+            owner = f"--network {network}" if name in NETWORK else f"--algorithm {algorithm}"
+            raise ValueError(f"{flag(name)} is no setting of {owner}")
+
+
+def read_stored(command: str, stored: Settings) -> Settings:
+    """Checks the settings of a config.json: all are there, and no other."""
+    algorithm = RUN["algorithm"].read("algorithm", stored.get("algorithm"))
+    network = NETWORK["network"].read("network", stored.get("network"))
+    known = applicable(command, algorithm, network)
+    if extra := [name for name in stored if name not in known]:
+        raise ValueError(f"{extra[0]!r} is no setting of this run{suggestion(extra[0], known)}")
+    if missing := [name for name in known if name not in stored]:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+    settings = {}
+    for name, setting in known.items():
+        if command == "sweep" and setting.traced and isinstance(stored[name], list):
+            settings[name] = [setting.read(name, value) for value in stored[name]]
+        else:
+            settings[name] = setting.read(name, stored[name])
+    return settings

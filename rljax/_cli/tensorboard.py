@@ -1,0 +1,43 @@
+"""Metrics as TensorBoard scalars, by environment step."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from rljax._cli.tables import Columns
+from rljax.plot import _is_episodic
+
+
+def require() -> Any:
+    try:
+        from tensorboardX import event_file_writer
+    except ImportError:
+        raise ImportError("--tensorboard needs tensorboardX: pip install tensorboardX") from None
+    return event_file_writer
+
+
+class Log:
+    """Writes on the calling thread: `SummaryWriter`'s own would die unseen on a full disk."""
+
+    def __init__(self, folder: Path, history: Columns) -> None:
+        """Starts the log again from `history`, so that it always agrees with metrics.csv."""
+        folder.mkdir(exist_ok=True)
+        for old in folder.glob("events.out.tfevents.*.rljax"):
+            old.unlink()
+        module = require()
+        self._event = module.event_pb2.Event
+        self._writer = module.EventsWriter(str(folder.absolute() / "events"), ".rljax")
+        self.append(history)
+
+    def append(self, columns: Columns) -> None:
+        names = [name for name in columns if name not in ("iteration", "steps")]
+        for row, steps in enumerate(columns["steps"]):
+            event = self._event(wall_time=time.time(), step=int(steps))
+            for name in names:
+                if columns["num_episodes"][row] or not _is_episodic(name):
+                    event.summary.value.add(tag=name, simple_value=float(columns[name][row]))
+            self._writer.write_event(event)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
