@@ -31,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command, given = flags.parse(sys.argv[1:] if argv is None else argv)
         # A program that calls `main` may have started JAX already, and keeps its devices.
         with contextlib.suppress(RuntimeError):
-            chosen = getattr(jax.config, "jax_num_cpu_devices", -1)
-            rljax.configure_cpu(chosen if chosen > 0 else None)
+            # XLA has a thread a device, and a lone run is fastest on one.
+            rljax.configure_cpu(None if command == "sweep" else 1)
         with console.short_warnings(), persistent_cache():
             _COMMANDS[command](given)
     except console.Stopped as stop:
