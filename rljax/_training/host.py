@@ -2,6 +2,8 @@
 
 import contextlib
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,13 +16,16 @@ from rljax._core.checks import is_traced
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat
 from rljax._training.episodes import episode_metrics
-from rljax._training.policy import Policy, picker
+from rljax._training.policy import Policy
 from rljax._training.rollout import transition
 from rljax._training.state import Actors
 from rljax.envs._protocol import HostEnv, Simulator, TimeStep
 
 # Evaluation opens no more copies than this; each may be a process of its own.
 MAX_EVALUATION_ENVS = 16
+
+# (randomness, step, distribution) -> sample
+Pick = Callable[[PyTree, jax.Array, Any], PyTree]
 
 
 class HostRunner:
@@ -30,7 +35,8 @@ class HostRunner:
         self.env, self.policy = env, policy
         self._simulator: Simulator | None = None
         self._next_key: bytes | None = None
-        self._act = jax.jit(self._act_once, static_argnames="greedy")
+        self._draw = jax.jit(partial(_draw_noise, policy), static_argnums=4)
+        self._programs: dict[Any, Callable[..., Any]] = {}
 
     def example(self) -> tuple[PyTree, TimeStep]:
         return None, jax.eval_shape(lambda x: x, self.env.example)
@@ -61,16 +67,22 @@ class HostRunner:
         """As `PureRunner.rollout`, after `resume`. Steps spent on a reset are masked."""
         assert self._simulator is not None
         obs, carry, rows = actors.obs, actors.carry, []
-        ended, key = np.zeros(len(actors.episode_step), bool), jax.random.key_data(key)
+        ended = None if carry is None else np.zeros(len(actors.episode_step), bool)
+        noise = self._draw(key, weights, obs, carry, length)
+        act, step = self._actor(_with_noise, weights, noise), self._simulator.step
         for t in range(length):
-            sample, action, carry = self._act(key, t, weights, obs, carry, ended, greedy=False)
-            sample, action = jax.tree.map(np.asarray, (sample, action))
-            result, next_obs, live = self._simulator.step(action)
-            rows.append(transition(obs, sample, result, live))
-            obs, ended = next_obs, result.terminated | result.truncated | ~live
+            sample, action, carry = act(t, obs, carry, ended)
+            result, next_obs, live = step(action)
+            rows.append((obs, sample, vars(result), live))
+            obs = next_obs
+            if carry is not None:
+                ended = result.terminated | result.truncated | ~live
         self._next_key = self._pending_key
-        carry = reset_carry(self.policy.network, carry, ended)
-        return actors.replace(obs=obs, carry=carry), jax.tree.map(lambda *x: np.stack(x), *rows)
+        if carry is not None:
+            carry = reset_carry(self.policy.network, carry, ended)
+        seen, samples, results, live = jax.tree.map(lambda *x: np.array(x), *rows)
+        steps = transition(seen, samples, TimeStep(**results), live)
+        return actors.replace(obs=obs, carry=carry), steps
 
     def evaluate(
         self, key: jax.Array, weights: PyTree, max_steps: int, num_episodes: int, greedy: bool
@@ -96,12 +108,12 @@ class HostRunner:
         greedy: bool,
     ) -> Metrics:
         obs, carry = simulator.reset(_seed(key)), repeat(first_carry(self.policy.network), size)
-        running, key = np.ones(size, bool), jax.random.key_data(key)
+        running, act = np.ones(size, bool), self._actor(_mode if greedy else _fresh, weights, key)
         info = dict.fromkeys(self.env.example.info or {}, np.zeros(size, np.float32))
         totals: Any = episode_metrics(np.zeros(size), np.zeros(size, np.int32), info)
         for t in range(max_steps):
-            _, action, carry = self._act(key, t, weights, obs, carry, ~running, greedy=greedy)
-            result, obs, _ = simulator.step(jax.tree.map(np.asarray, action))
+            _, action, carry = act(t, obs, carry, None)
+            result, obs, _ = simulator.step(action)
             returns, lengths = totals["episode_return"], totals["episode_length"]
             new = episode_metrics(returns + result.reward, lengths + 1, result.info)
             totals = {name: np.where(running, new[name], x) for name, x in totals.items()}
@@ -110,19 +122,51 @@ class HostRunner:
                 break
         return totals
 
-    def _act_once(
-        self,
-        key_data: Any,
-        t: Any,
-        weights: PyTree,
-        obs: PyTree,
-        carry: PyTree,
-        ended: Any,
-        greedy: bool,
-    ) -> tuple[PyTree, PyTree, PyTree]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(key_data), t)
-        carry = reset_carry(self.policy.network, carry, ended)
-        return self.policy.act(weights, obs, carry, picker(key, greedy))
+    def _actor(self, pick: Pick, weights: PyTree, randomness: PyTree) -> Callable[..., Any]:
+        """Returns `act(t, obs, carry, ended) -> (sample, action, carry)`.
+
+        Dispatch costs more than a small network does, so what is constant is flattened only once.
+        """
+        leaves, structure = jax.tree.flatten(jax.device_put((weights, randomness)))
+        if (pick, structure) not in self._programs:
+            self._programs[pick, structure] = jax.jit(partial(_act, self.policy, pick, structure))
+        return partial(self._programs[pick, structure], leaves)
+
+
+def _act(
+    policy: Policy,
+    pick: Pick,
+    structure: Any,
+    leaves: list[jax.Array],
+    t: Any,
+    obs: PyTree,
+    carry: PyTree,
+    ended: Any,
+) -> tuple[PyTree, PyTree, PyTree]:
+    weights, randomness = structure.unflatten(leaves)
+    if ended is not None:
+        carry = reset_carry(policy.network, carry, ended)
+    return policy.act(weights, obs, carry, partial(pick, randomness, t))
+
+
+def _draw_noise(
+    policy: Policy, key: jax.Array, weights: PyTree, obs: PyTree, carry: PyTree, length: int
+) -> PyTree:
+    first, _ = policy.distribution(weights, obs, carry)
+    return jax.vmap(getattr(first, "_noise", lambda key: key))(jax.random.split(key, length))
+
+
+def _with_noise(noise: PyTree, t: jax.Array, distribution: Any) -> PyTree:
+    sample = getattr(distribution, "_sample", distribution.sample)
+    return sample(jax.tree.map(lambda x: x[t], noise))
+
+
+def _fresh(key: jax.Array, t: jax.Array, distribution: Any) -> PyTree:
+    return distribution.sample(jax.random.fold_in(key, t))
+
+
+def _mode(key: jax.Array, t: jax.Array, distribution: Any) -> PyTree:
+    return distribution.mode()
 
 
 def _bytes(key: jax.Array) -> bytes:

@@ -73,7 +73,7 @@ def action_decoder(space: Any, xp: Any) -> tuple[PyTree, Convert]:
     sizes, starts = _branches(space)
 
     def stack(action: PyTree) -> Any:
-        flat = xp.stack(action, axis=-1) + starts
+        flat = xp.stack([xp.asarray(x) for x in action], axis=-1) + starts
         return flat.reshape(*flat.shape[:-1], *space.shape).astype(space.dtype)
 
     return tuple(map(Discrete, sizes)), stack
@@ -84,7 +84,7 @@ def _box_decoder(space: Any, xp: Any) -> tuple[Box, Convert]:
     with np.errstate(over="ignore"):
         box = Box(space.low, space.high, space.shape)
     if not np.issubdtype(space.dtype, np.floating):
-        return box, lambda action: xp.rint(action).astype(space.dtype)
+        return box, lambda action: xp.rint(xp.asarray(action)).astype(space.dtype)
     if space.dtype == np.float32:
         return box, lambda action: xp.array(action, np.float32)
     # A bound rounded to float32 may lie just outside the true one.
