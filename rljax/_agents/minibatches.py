@@ -11,17 +11,20 @@ from rljax._core.trees import AxisName
 
 
 def shuffle(key: jax.Array, size: int, num_epochs: int, num_minibatches: int) -> jax.Array:
-    """Indices `[num_epochs * num_minibatches, n]`; those from `size` on are padding.
+    """Indices `[num_epochs * num_minibatches, n]`; `size` stands for padding.
 
     The samples are laid out in `num_minibatches` rows and each column is rotated at random. Every
     sample then lands in one minibatch an epoch, each as likely as another, with no sort.
     """
     columns = -(-size // num_minibatches)
-    bits = jax.random.bits(key, (num_epochs, 1, columns), jnp.uint32)
-    rows = (
-        (bits >> 1).astype(jnp.int32) % num_minibatches + jnp.arange(num_minibatches)[None, :, None]
-    ) % num_minibatches
-    return (rows * columns + jnp.arange(columns)[None, None]).reshape(-1, columns)
+    bits = jax.random.bits(key, (num_epochs * columns,), jnp.uint32)
+    turns = (bits >> 2).astype(jnp.int32).reshape(num_epochs, 1, columns)
+    row = (turns + jnp.arange(num_minibatches)[None, :, None]) % num_minibatches
+    column = jnp.arange(columns)[None, None]
+    # The rows from `full` on lack their last sample, so no minibatch lacks more than one.
+    full = size - (columns - 1) * num_minibatches
+    indices = row * (columns - 1) + jnp.minimum(row, full) + column
+    return jnp.where((row >= full) & (column == columns - 1), size, indices).reshape(-1, columns)
 
 
 def take(batch: Batch, indices: jax.Array) -> Batch:

@@ -4,7 +4,8 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from rljax._core.checks import check_same_shape
+from rljax._core.checks import as_array, check_flags, check_same_shape, known_values
+from rljax._core.conventions import float_dtype
 from rljax._core.records import PyTree, Record
 from rljax._core.trees import is_float, select
 
@@ -76,7 +77,7 @@ def checked(trajectory: Trajectory) -> Trajectory:
         if not jax.tree.leaves(getattr(trajectory, name)):
             raise ValueError(f"trajectory.{name} is required, but holds no array")
     given = {name: getattr(trajectory, name) for name in (*_REALS, *_FLAGS, "episode_step")}
-    arrays = {name: jnp.asarray(x) for name, x in given.items() if x is not None}
+    arrays = {name: as_array(name, x) for name, x in given.items() if x is not None}
     shape = arrays["reward"].shape
     chex.assert_equal(
         len(shape) == 2 and 0 not in shape,
@@ -86,10 +87,11 @@ def checked(trajectory: Trajectory) -> Trajectory:
     )
     check_same_shape(**arrays)
     for name, x in arrays.items():
-        if name in _FLAGS:
+        if name in _FLAGS and x.dtype != bool:
+            check_flags(name, known_values(x, None if name == "mask" else arrays.get("mask")))
             arrays[name] = x.astype(bool)
         elif name in _REALS:
-            arrays[name] = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+            arrays[name] = x.astype(float_dtype(x))
     trajectory = trajectory.replace(**arrays)
     for path, leaf in jax.tree.leaves_with_path(trajectory):
         leading = shape[1:] if path[0].name == "initial_carry" else shape
