@@ -6,8 +6,6 @@ import signal
 import sys
 from collections.abc import Sequence
 
-import jax
-
 import rljax
 from rljax._cli import console, evaluate, flags, pictures, sweep, train
 from rljax._cli.cache import persistent_cache
@@ -18,11 +16,8 @@ _COMMANDS = {
     "evaluate": evaluate.evaluate,
     "plot": pictures.plot,
 }
-# What the library, the disk and the device raise for a request that cannot be met.
-_REFUSALS = (
-    *(ValueError, TypeError, AssertionError, ImportError, OSError),
-    *(ArithmeticError, MemoryError, jax.errors.JaxRuntimeError),
-)
+# What rljax and the disk raise, with a message that stands alone.
+_REFUSALS = (ValueError, ImportError, OSError, FloatingPointError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,9 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         console.say("interrupted")
         return 128 + signal.SIGINT
-    except _REFUSALS as error:
+    # A simulator or a backend may refuse a request with an error of any type.
+    except Exception as error:
         if os.environ.get("RLJAX_TRACEBACK"):
             raise
-        console.say(f"error: {str(error) or type(error).__name__}")
+        unforeseen = f"{type(error).__name__}: {error} (RLJAX_TRACEBACK=1 shows where)"
+        console.say(f"error: {error if isinstance(error, _REFUSALS) else unforeseen}")
         return 1
     return 0

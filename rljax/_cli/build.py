@@ -49,18 +49,24 @@ def resolve(command: str, env: Any, flags: Settings) -> Settings:
     return table.read_stored(command, {name: chosen[name] for name in known})
 
 
-def check_budget(settings: Settings, flags: Settings) -> None:
-    """Refuses a budget or an annealing that would train nothing."""
+def check_effect(settings: Settings, flags: Settings) -> None:
+    """Refuses a flag that would do nothing, and steps that would train nothing."""
+    has_layers = settings["network"] != "mlp" or settings["hidden_sizes"]
+    for name, has_effect, need in [
+        ("anneal_to", settings["anneal_steps"], "--anneal-steps"),
+        ("activation", has_layers, "a hidden layer"),
+        ("shared", has_layers, "a hidden layer"),
+        ("value_coef", _has_critic(settings), "--baseline critic"),
+    ]:
+        if name in flags and not has_effect:
+            raise ValueError(f"{table.flag(name)} has no effect without {need}")
     steps, anneal_steps, batch = settings["steps"], settings["anneal_steps"], batch_size(settings)
     if steps < batch:
         raise ValueError(
             f"--steps {steps} is less than one iteration, which takes {batch} steps "
             f"(--num-envs {settings['num_envs']} x --rollout-length {settings['rollout_length']})"
         )
-    if anneal_steps is None:
-        if "anneal_to" in flags:
-            raise ValueError("--anneal-to has no effect without --anneal-steps")
-    elif settings["anneal_to"] == 0 and steps // batch > max(anneal_steps // batch, 1):
+    if anneal_steps and not settings["anneal_to"] and steps // batch > _anneal_iterations(settings):
         raise ValueError(
             f"the learning rate is 0 after {anneal_steps} of the {steps} steps, so the rest would "
             "learn nothing; raise --anneal-steps or --anneal-to"
@@ -78,8 +84,8 @@ def make_algorithms(runs: list[Settings]) -> list[rljax.Algorithm]:
         fields = {name: settings[name] for name in table.FIELDS[settings["algorithm"]]}
         rate = fields["learning_rate"]
         if settings["anneal_steps"] is not None and rate is not None:
-            iterations = max(settings["anneal_steps"] // batch_size(settings), 1)
-            fields["learning_rate"] = rljax.anneal(rate, rate * settings["anneal_to"], iterations)
+            end = rate * settings["anneal_to"]
+            fields["learning_rate"] = rljax.anneal(rate, end, _anneal_iterations(settings))
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             algorithms.append(table.ALGORITHMS[settings["algorithm"]](**fields))
         complaints.append({str(warning.message) for warning in caught})
@@ -91,10 +97,18 @@ def make_algorithms(runs: list[Settings]) -> list[rljax.Algorithm]:
 def make_trainer(env: Any, settings: Settings) -> rljax.Trainer:
     options = {name: settings[name] for name in table.NETWORK if name in settings}
     options["activation"] = table.ACTIVATIONS[options["activation"]]
-    has_critic = settings.get("baseline", "critic") == "critic"
-    network = table.NETWORKS[options.pop("network")](env.action_space, critic=has_critic, **options)
+    options["critic"] = _has_critic(settings)
+    network = table.NETWORKS[options.pop("network")](env.action_space, **options)
     names = ("num_envs", "rollout_length", "normalize_obs", "normalize_rewards")
     return rljax.Trainer(env, network, **{name: settings[name] for name in names})
+
+
+def _anneal_iterations(settings: Settings) -> int:
+    return max(settings["anneal_steps"] // batch_size(settings), 1)
+
+
+def _has_critic(settings: Settings) -> bool:
+    return settings.get("baseline", "critic") == "critic"
 
 
 def _has_image(obs: Any) -> bool:

@@ -1,6 +1,7 @@
 """The command's arguments."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Sequence
 from importlib import metadata
@@ -68,7 +69,9 @@ class _Parser(argparse.ArgumentParser):
 
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rljax", description="On-policy reinforcement learning in JAX.")
-    parser.add_argument("--version", action="version", version=metadata.version("rljax"))
+    # `python -m rljax` also runs from a checkout that is not installed.
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        parser.add_argument("--version", action="version", version=metadata.version("rljax"))
     commands = parser.add_subparsers(dest="command", required=True)
     for command, (summary, groups) in COMMANDS.items():
         target = {"evaluate": "DIR", "plot": "DIR [DIR ...]"}.get(command, "ENV")
@@ -78,7 +81,10 @@ def make_parser() -> argparse.ArgumentParser:
         )
         if target == "ENV":
             sub.add_argument("env", metavar="ENV", nargs="?", help=table.ENV.help)
-            sub.epilog = "Defaults follow from the environment; config.json lists a run's values."
+            sub.epilog = (
+                "Defaults follow from the environment; a run's config.json lists them all. The "
+                "value None turns an optional number off, as in --max-grad-norm None."
+            )
         else:
             nargs = "+" if command == "plot" else 1
             sub.add_argument("folders", metavar="DIR", nargs=nargs, help="A run's folder.")

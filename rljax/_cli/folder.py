@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,12 @@ def check_free(folder: Path) -> None:
         if (folder / name).exists():
             raise FileExistsError(
                 f"{folder} already holds {name}, and a run is never overwritten. Choose another "
-                f"--out, or continue a run with `rljax train --resume {folder}`"
+                f"--out, or continue a run with {resume_command(folder)}"
             )
+
+
+def resume_command(folder: Path) -> str:
+    return f"`rljax train --resume {shlex.quote(str(folder))}`"
 
 
 @contextlib.contextmanager
@@ -88,7 +93,7 @@ def read_config(folder: Path) -> tuple[str, Settings]:
 def read_run(folder: Path) -> Settings:
     command, settings = read_config(folder)
     if command != "train":
-        raise ValueError(f"{folder} holds a sweep, which keeps no checkpoint; see its {RANKING}")
+        raise ValueError(f"{folder} holds a sweep and not one run; see its {RANKING} and {CURVE}")
     return settings
 
 

@@ -90,7 +90,7 @@ def _fields(algorithm: Any) -> dict[str, Setting]:
     return settings
 
 
-ENV = Setting(str, "CartPole-v1, Pendulum-v1, or a prefixed name such as gymnasium:Hopper-v5.")
+ENV = Setting(str, "A built-in task such as CartPole-v1, or another such as gymnasium:Hopper-v5.")
 RUN = {
     "algorithm": Setting(str, "The default is ppo.", ALGORITHMS),
     "preset": Setting(str, "Start from a published set-up.", NAMED, optional=True),

@@ -16,6 +16,7 @@ from rljax._cli import settings as table
 from rljax._cli.console import Progress, Stopped, say
 from rljax._cli.presets import Settings
 from rljax._cli.skips import PATIENCE
+from rljax._training import memory
 
 _MAX_SETTINGS = 10_000
 _SHOWN = 20
@@ -29,11 +30,14 @@ def sweep(flags: Settings) -> None:
         files.check_free(Path(out))
     env = rljax.envs.make(flags["env"])
     settings = build.resolve("sweep", env, flags)
-    build.check_budget(settings, flags)
+    build.check_effect(settings, flags)
     fields = table.FIELDS[settings["algorithm"]]
     axes = {name: x for name, x in flags.items() if name in fields and isinstance(x, list)}
     if (size := math.prod(map(len, axes.values()))) > _MAX_SETTINGS:
         raise ValueError(f"the flags make {size} settings, and the limit is {_MAX_SETTINGS}")
+    runs, iterations = size * settings["num_seeds"], settings["steps"] // build.batch_size(settings)
+    request = f"the metrics of {runs} runs of {iterations} iterations"
+    memory.check_memory(runs * iterations * memory.METRICS_BYTES, 1, request, "lower one of them")
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     algorithms = build.make_algorithms([settings | point for point in points])
     trainer, key = build.make_trainer(env, settings), jax.random.key(settings["seed"])
@@ -50,10 +54,11 @@ def sweep(flags: Settings) -> None:
         ranking = result.ranking()
         columns = _columns(ranking, points, result.metrics)
         # First, so that a full disk cannot lose the outcome.
+        say("late training return: the interquartile mean over seeds, and its 95% interval")
         _print(columns)
         tables.write(folder / files.RANKING, columns)
         rljax.save(folder / files.SWEEP_METRICS, result.metrics)
-        speed = size * settings["num_seeds"] * progress.done / progress.seconds
+        speed = runs * progress.done / progress.seconds
         summary = {"steps": progress.done, "compile_seconds": compile_seconds}
         summary |= {"train_seconds": progress.seconds, "steps_per_second": speed}
         files.write_json(folder / files.SUMMARY, summary)

@@ -43,7 +43,7 @@ def _start(out: str | None, flags: Settings) -> None:
         files.check_free(Path(out))
     env = rljax.envs.make(flags["env"])
     settings = build.resolve("train", env, flags)
-    build.check_budget(settings, flags)
+    build.check_effect(settings, flags)
     run = _Run(env, settings)
     # Only now, so that a refused request leaves no folder in the way of the next try.
     with files.create(out, "train", settings) as folder:
@@ -56,7 +56,7 @@ def _resume(folder: Path, flags: Settings) -> None:
         stored = files.read_run(folder)
         changes = _changes(stored, flags)
         settings = stored | changes
-        build.check_budget(settings, flags)
+        build.check_effect(settings, flags)
         with files.blame_config(folder, also_flags=bool(changes)):
             run = _Run(rljax.envs.make(settings["env"]), settings)
         if (folder / files.CHECKPOINT).exists() or (folder / files.METRICS).exists():
@@ -66,12 +66,12 @@ def _resume(folder: Path, flags: Settings) -> None:
         if settings["steps"] < done:
             raise ValueError(f"--steps is the run's total, and {folder} has already taken {done}")
         if settings["steps"] - done < build.batch_size(settings):
-            if unused := changes.keys() - {"steps", "tensorboard"}:
+            if unused := changes.keys() - {"steps"}:
                 raise ValueError(
                     f"{flag(min(unused))} would have no effect: {folder} has no iteration left "
                     f"after {done} of its {settings['steps']} steps. Raise --steps"
                 )
-            if _is_summarised(folder, done) and "tensorboard" not in changes:
+            if _is_summarised(folder, done):
                 say(f"{folder} is complete at {done} steps; a larger --steps trains it further")
                 return
         for name, value in changes.items():
@@ -141,7 +141,7 @@ class _Run:
         """Trains to the budget, then evaluates and draws."""
         say(f"training in {folder}")
         (folder / files.SUMMARY).unlink(missing_ok=True)
-        before, again = self.state.steps, f"continue with `rljax train --resume {folder}`"
+        before, again = self.state.steps, f"continue with {files.resume_command(folder)}"
         try:
             progress = self._loop(folder, history)
         except OSError as error:

@@ -85,15 +85,15 @@ def load(path: str | os.PathLike[str], *, like: T) -> T:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replaces a file's content, or on any failure leaves the file as it was."""
-    target = path.resolve()
-    partial = target.with_name(f".rljax-{uuid.uuid4().hex}.partial")
+    """Replaces a file, or on any failure leaves the file as it was."""
+    # A link is replaced and not followed, so a copied run folder cannot write outside itself.
+    partial = path.parent / f".rljax-{uuid.uuid4().hex}.partial"
     try:
         with partial.open("xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:

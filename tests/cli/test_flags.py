@@ -1,0 +1,201 @@
+"""Flags, presets, and mistakes that are refused before anything is trained."""
+
+import dataclasses
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import rljax
+from rljax import _cli
+from rljax._cli import build, flags, presets, settings
+from tests.cli.tiny import TRAIN
+
+
+def resolve(line):
+    command, given = flags.parse(line.split())
+    env = rljax.envs.make(given["env"])
+    resolved = build.resolve(command, env, given)
+    build.check_effect(resolved, given)
+    return resolved, build.make_algorithms([resolved])[0], build.make_trainer(env, resolved)
+
+
+@pytest.mark.parametrize("algorithm", [rljax.PPO, rljax.VPG])
+def test_every_field_is_a_flag_with_its_docstring_as_help(algorithm):
+    known = {k: x for group in flags.COMMANDS["train"][1].values() for k, x in group.items()}
+    docs = " ".join(" ".join(cls.__doc__ for cls in algorithm.__mro__[:2]).replace("`", "").split())
+    for field in dataclasses.fields(algorithm):
+        if field.name != "optimizer":
+            assert known[field.name].help
+            assert f"{field.name}: {known[field.name].help}" in docs
+
+
+@pytest.mark.parametrize("command", flags.COMMANDS)
+def test_help_lists_every_flag(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        _cli.main([command, "--help"])
+    text = capsys.readouterr().out
+    for group in flags.COMMANDS[command][1].values():
+        assert all(settings.flag(name) in text for name in group)
+
+
+def test_flags_reach_the_algorithm_and_the_network():
+    resolved, vpg, trainer = resolve(
+        "train Pendulum-v1 --algorithm VPG --steps 1e6 --anneal-steps none --learning-rate 2e-3 "
+        "--entropy-coef -1e-3 --max-grad-norm None --num-epochs 3 --baseline linear "
+        "--positive-advantages --network gru --carry-size 5 --hidden-sizes 7 --continuous beta"
+    )
+    assert resolved["steps"] == 1_000_000
+    assert (vpg.learning_rate, vpg.entropy_coef, vpg.max_grad_norm) == (2e-3, -1e-3, None)
+    assert (vpg.num_epochs, vpg.baseline, vpg.positive_advantages) == (3, "linear", True)
+    network, obs = trainer._network, jnp.zeros(3)
+    params = jax.eval_shape(network.init, jax.random.key(0), obs)
+    policy, value, carry = jax.eval_shape(network.apply, params, obs, network.initial_carry)
+    assert (type(policy), value, carry["actor"].shape) == (rljax.Beta, None, (5,))
+    assert (3, 7) in [x.shape for x in jax.tree.leaves(params)]
+
+
+@pytest.mark.parametrize(
+    ("env", "envs", "length", "epochs", "minibatches", "rate", "entropy", "normalized"),
+    [
+        ("CartPole-v1", 4, 128, 4, 4, 2.5e-4, 0.01, False),
+        ("Pendulum-v1", 1, 2048, 10, 32, 3e-4, 0.0, True),
+    ],
+)
+def test_the_cleanrl_preset_is_the_published_set_up(
+    monkeypatch, env, envs, length, epochs, minibatches, rate, entropy, normalized
+):
+    monkeypatch.setattr(rljax, "Trainer", lambda env, network, **options: options)
+    resolved, ppo, options = resolve(f"train {env} --preset cleanrl --steps {100 * envs * length}")
+    assert options == dict(
+        num_envs=envs, rollout_length=length, normalize_obs=normalized, normalize_rewards=normalized
+    )
+    assert (ppo.num_epochs, ppo.num_minibatches, ppo.entropy_coef) == (epochs, minibatches, entropy)
+    assert vars(ppo.learning_rate) == dict(start=rate, end=0, num_iterations=100)
+    assert (ppo.gamma, ppo.gae_lambda, ppo.value_coef, ppo.max_grad_norm) == (0.99, 0.95, 0.5, 0.5)
+    assert (ppo.clip_epsilon, ppo.value_clip_epsilon) == (0.2, 0.2)
+    assert (ppo.clip_epsilon_high, ppo.target_kl, ppo.kl_coef) == (None, None, None)
+    assert ppo.normalize_advantages == "minibatch"
+    network = [resolved[name] for name in ("network", "hidden_sizes", "activation", "shared")]
+    assert network == ["mlp", [64, 64], "tanh", False]
+    # Adam's first step is g / (|g| + ε), which is a half where g = ε.
+    adam, gradient = ppo.optimizer(1.0), jnp.full(1, 1e-5)
+    step = jax.jit(lambda: adam.update(gradient, adam.init(gradient), gradient)[0])()
+    assert step[0] == pytest.approx(-0.5, rel=1e-3)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "vpg"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Hybrid-v0"])
+def test_the_defaults_are_accepted(env, algorithm):
+    assert type(resolve(f"train {env} --algorithm {algorithm}")[1]).__name__ == algorithm.upper()
+
+
+def test_presets_hold_only_real_settings():
+    named = [by_algorithm for preset in presets.NAMED.values() for by_algorithm in preset.values()]
+    for by_algorithm in [*presets.BY_ACTIONS.values(), *presets.BY_ENV.values(), *named]:
+        for algorithm, values in by_algorithm.items():
+            known = settings.RUN | settings.FIELDS[algorithm] | settings.NETWORK
+            assert (presets.COMMON | values).keys() <= known.keys()
+
+
+def test_the_network_and_the_normaliser_follow_from_the_observation():
+    class Screen:
+        action_space = rljax.Discrete(3)
+
+        def reset(self, key):
+            return None, jnp.zeros((10, 10, 3), jnp.uint8)
+
+    resolved = build.resolve("train", Screen(), {"env": "Screen"})
+    assert (resolved["network"], resolved["normalize_obs"]) == ("cnn", False)
+    with pytest.raises(ValueError, match="--normalize-obs has no effect"):
+        build.resolve("train", Screen(), {"env": "Screen", "normalize_obs": True})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "required"),
+        ("trian", "invalid choice"),
+        ("train", "needs an environment"),
+        ("sweep", "needs an environment"),
+        ("train cartpol-v1", "Did you mean 'CartPole-v1'"),
+        ("train gymnasium:cartpol-v1", "Did you mean 'gymnasium:CartPole-v1'"),
+        ("train CartPole-v1 Pendulum-v1", "unexpected argument 'Pendulum-v1'"),
+        ("train CartPole-v1 --algorithm vpg --preset cleanrl", "no set-up for vpg"),
+        ("train CartPole-v1 --algorithm vpg --clip-epsilon 0.1", "no setting of --algorithm vpg"),
+        (
+            "train CartPole-v1 --algorithm vpg --baseline linear --value-coef 0.5",
+            "--value-coef has no effect",
+        ),
+        (
+            "train CartPole-v1 --algorithm vpg --softplus-entropy --entropy-coef 0",
+            "no effect without entropy_coef",
+        ),
+        ("train --resume nowhere", "nowhere is not a run folder: there is no such folder"),
+        ("evaluate nowhere", "no such folder"),
+        ("evaluate .", "it has no config.json"),
+        ("evaluate . --num-episodes 0", "--num-episodes must be at least 1"),
+        ("plot nowhere", "no such folder"),
+    ],
+)
+def test_a_mistake_is_named(refused, tmp_path, line, message):
+    refused(message, *line.split())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--learning_rate 0.1", "no flag --learning_rate; did you mean --learning-rate"),
+        ("--learning-rate 0.1 0.2", "takes one value; `rljax sweep` takes several"),
+        ("--learning-rate fast", "--learning-rate must be a finite number"),
+        ("--learning-rate nan", "--learning-rate must be a finite number"),
+        ("--learning-rate 1e39", "--learning-rate must be a finite number"),
+        ("--learning-rate -1", "learning_rate.*-1"),
+        ("--learning-rate None", "learning_rate must be a number"),
+        ("--gamma 1.5", "gamma.*1.5"),
+        ("--seed -1", "--seed must be at least 0"),
+        ("--num-envs 2.5", "--num-envs must be a whole number"),
+        ("--hidden-sizes 8 0", "--hidden-sizes must be at least 1"),
+        ("--algorithm dqn", "--algorithm must be one of ppo, vpg"),
+        ("--normalize-advantages yes", "normalize_advantages.*minibatch"),
+        ("--steps 127", "--steps 127 is less than one iteration, which takes 128 steps"),
+        ("--anneal-to 0 --anneal-steps 256", "learning rate is 0 after 256"),
+        ("--anneal-steps None", "--anneal-to has no effect"),
+        ("--hidden-sizes --activation relu", "--activation has no effect"),
+        ("--carry-size 4", "--carry-size is no setting of --network mlp"),
+        ("--continuous beta", "continuous.*no Box"),
+        ("--num-minibatches 129", "num_minibatches=129 exceeds the 128 samples"),
+        ("--num-envs 1e9 --rollout-length 1e3 --steps 1e12", r"at least [\d,.]+ GiB of memory"),
+        ("--hidden-sizes 1e7 1e7", r"at least [\d,.]+ GiB of memory"),
+    ],
+)
+def test_a_bad_value_is_named_and_leaves_no_folder(refused, tmp_path, line, message):
+    refused(message, *TRAIN, *line.split())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("package", "argv"),
+    [("gymnax", ["train", "gymnax:Acrobot-v1"]), ("tensorboardX", [*TRAIN, "--tensorboard"])],
+)
+def test_a_missing_package_is_named(refused, monkeypatch, package, argv):
+    monkeypatch.setitem(sys.modules, package, None)
+    refused(f"pip install .*{package}", *argv)
+
+
+def test_an_unforeseen_error_gives_its_traceback_on_request(cli, refused, monkeypatch):
+    monkeypatch.setattr(rljax.envs, "make", lambda name: {}["display"])
+    refused("KeyError: 'display'.*RLJAX_TRACEBACK=1", *TRAIN)
+    monkeypatch.setenv("RLJAX_TRACEBACK", "1")
+    with pytest.raises(KeyError):
+        cli(*TRAIN)
+
+
+def test_only_a_sweep_takes_every_core(cli, monkeypatch):
+    asked = []
+    monkeypatch.setattr(rljax, "configure_cpu", asked.append)
+    for argv in (["train"], ["evaluate", "nowhere"], ["sweep"]):
+        cli(*argv, status=1)
+    assert asked == [1, 1, None]

@@ -1,0 +1,117 @@
+"""`--resume`, with changed flags and after a crash at any point."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from rljax._cli import console, tables
+from tests.cli.tiny import BATCH, STEPS, TRAIN, contents, outcome, read_csv, read_json, tensors
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+
+
+def test_a_resumed_run_is_the_uninterrupted_one(cli, finished, tmp_path):
+    cli(*TRAIN, "--steps", BATCH + 5, "--out", tmp_path)
+    cli("train", "--resume", tmp_path, "--steps", 7 * BATCH)
+    cli(*TRAIN, "--resume", tmp_path, "--out", tmp_path)
+    assert outcome(tmp_path) == outcome(finished)
+    assert read_json(tmp_path / "config.json") == read_json(finished / "config.json")
+    summaries = [read_json(folder / "summary.json") for folder in (tmp_path, finished)]
+    assert summaries[0]["eval_return_mean"] == summaries[1]["eval_return_mean"]
+
+
+def test_the_folder_resumes_from_every_moment_of_a_run(cli, finished, tmp_path, monkeypatch):
+    folder, copies = tmp_path / "run", []
+
+    def copying(function):
+        def wrapped(*args):
+            result = function(*args)
+            if (folder / "config.json").exists():
+                copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+            return result
+
+        return wrapped
+
+    with monkeypatch.context() as patch:
+        patch.setattr(console, "_MAX_CHUNK", 1)
+        for owner, name in [(os, "fsync"), (os, "replace"), (tables, "append")]:
+            patch.setattr(owner, name, copying(getattr(owner, name)))
+        cli(*TRAIN, "--steps", 2 * BATCH, "--checkpoint-seconds", 0, "--out", folder)
+        cli("train", "--resume", folder, "--steps", 3 * BATCH)
+    saved = {int(tensors(x)["iteration"]) for x in copies if "metrics.csv" in contents(x)}
+    assert saved == {0, 1, 2, 3}
+    for copy in copies:
+        cli("train", "--resume", copy, "--steps", STEPS)
+        assert outcome(copy) == outcome(finished)
+        assert not list(copy.glob("*.partial"))
+
+
+@pytest.mark.parametrize("tail", [b"13,16", b"13,1664,1.5e-", b"\0" * 200])
+def test_a_torn_last_row_is_dropped(cli, run, tmp_path, tail):
+    with (run / "metrics.csv").open("ab") as file:
+        file.write(tail)
+    assert len(tables.read(run / "metrics.csv")["steps"]) == STEPS // BATCH
+    cli("train", "--resume", run, "--steps", 2 * STEPS)
+    cli(*TRAIN, "--steps", 2 * STEPS, "--out", "whole")
+    assert outcome(run) == outcome(tmp_path / "whole")
+
+
+def test_a_complete_run_is_left_alone(cli, run):
+    before = contents(run)
+    assert "is complete" in cli("train", "--resume", run).err
+    assert contents(run) == before
+
+
+def test_a_run_stopped_in_its_evaluation_gets_its_summary(cli, finished, run):
+    (run / "summary.json").unlink()
+    cli("train", "--resume", run)
+    summary, expected = read_json(run / "summary.json"), read_json(finished / "summary.json")
+    assert summary["eval_return_mean"] == expected["eval_return_mean"]
+    assert summary["steps_per_second"] is None
+
+
+def test_a_new_learning_rate_is_honoured_and_kept(cli, finished, run):
+    result = cli("train", "--resume", run, "--steps", 2 * STEPS, "--learning-rate", 0)
+    assert f"--learning-rate changes from 0.01 to 0.0 at step {STEPS}" in result.err
+    cli("train", "--resume", run, "--steps", 3 * STEPS)
+    before, after = tensors(finished), tensors(run)
+    assert after["iteration"] == 3 * before["iteration"]
+    weights = [name for name in before if name.startswith("params/")]
+    assert weights
+    for name in weights:
+        np.testing.assert_array_equal(after[name], before[name])
+
+
+def test_a_new_number_of_epochs_is_honoured(cli, run):
+    cli("train", "--resume", run, "--steps", STEPS + BATCH, "--num-epochs", 1)
+    (count,) = (x for name, x in tensors(run).items() if name.endswith("0/count"))
+    assert count == 4 * STEPS // BATCH + 2
+    assert len(read_csv(run / "metrics.csv")) == STEPS // BATCH + 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("Pendulum-v1", "cannot change the environment"),
+        ("--seed 1", "cannot change --seed from 0 to 1"),
+        ("--num-envs 8", "cannot change --num-envs"),
+        ("--hidden-sizes 4", "cannot change --hidden-sizes"),
+        ("--algorithm vpg", "cannot change --algorithm"),
+        ("--no-normalize-obs", "cannot change --normalize-obs"),
+        ("--target-kl 0.1", "between None and a number"),
+        ("--anneal-steps None", "between None and a number"),
+        ("--kl-coef 3", "the run adapts it"),
+        ("--baseline linear", "no setting of --algorithm ppo"),
+        ("--gamma 2", "gamma.*2"),
+        ("--steps 256", f"already taken {STEPS}"),
+        (f"--steps {STEPS} --gamma 0.5", "--gamma would have no effect"),
+        ("--anneal-to 0 --steps 1e5", "raise --anneal-steps"),
+        ("--out elsewhere", "in place"),
+    ],
+)
+def test_a_change_that_cannot_be_honoured_is_refused(refused, run, line, message):
+    before = contents(run)
+    refused(message, "train", "--resume", run, "--steps", 2 * STEPS, *line.split())
+    assert contents(run) == before
