@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rljax._core import checks
 
@@ -56,7 +57,7 @@ def per_step(function: Callable[P, R]) -> Callable[P, R]:
             else:
                 arrays[name] = checks.as_array(name, value)
         _check({name: x for name, x in arrays.items() if x is not None})
-        return jitted(arrays, tuple(statics))
+        return jitted({name: _narrow(x) for name, x in arrays.items()}, tuple(statics))
 
     return checked
 
@@ -83,6 +84,14 @@ def _check(arrays: dict[str, Any]) -> None:
         elif name in _COEFFICIENTS:
             high = 1 if name in _FRACTIONS else math.inf
             checks.check_range(name, checks.known_values(x, live), 0, high)
+
+
+def _narrow(x: Any) -> Any:
+    """Without x64, JAX would wrap a large integer round, and warn of an overflow under a mask."""
+    if x is None or x.dtype == jax.dtypes.canonicalize_dtype(x.dtype):
+        return x
+    with np.errstate(over="ignore"):
+        return x.astype(np.float32)
 
 
 def _clean(arrays: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The one recurrence behind every return: a discounted sum, backwards in time."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rljax._core.checks import check_choice, check_time_axis
+from rljax._core.scan_cpu import scan_in_place
 
 
 class Span(NamedTuple):
@@ -49,25 +51,40 @@ def reverse_scan(
         decay = jnp.where(cut, 0, decay)
     # Inside shard_map, the running sum varies over every mesh axis that any input varies over.
     x = x + jnp.zeros_like(decay) + jnp.zeros_like(cut, x.dtype)
-    steps = Span(*(jnp.moveaxis(a, axis, 0) if a.ndim else a for a in (x, decay, cut)))
+    steps = Span(x, decay, cut)
     if method == "auto":
-        y = lax.platform_dependent(steps, cpu=_sequential, default=_parallel)
-    else:
-        y = _sequential(steps) if method == "scan" else _parallel(steps)
-    return jnp.moveaxis(y, 0, axis)
+        return lax.platform_dependent(
+            steps, cpu=lambda s: _on_cpu(s, axis), default=lambda s: _parallel(s, axis)
+        )
+    return _sequential(steps, axis) if method == "scan" else _parallel(steps, axis)
 
 
-def _sequential(steps: Span) -> jax.Array:
+def _sequential(steps: Span, axis: int) -> jax.Array:
     def step(later: jax.Array, row: Span) -> tuple[jax.Array, jax.Array]:
         y = row.apply(later)
         return y, y
 
-    steps = (
-        steps if steps.decay.ndim else steps._replace(decay=jnp.full(len(steps.cut), steps.decay))
-    )
-    return lax.scan(step, jnp.zeros_like(steps.total[0]), steps, reverse=True)[1]
+    length = steps.total.shape[axis]
+    rows = Span(*(jnp.moveaxis(a, axis, 0) if a.ndim else jnp.full(length, a) for a in steps))
+    _, y = lax.scan(step, jnp.zeros_like(rows.total[0]), rows, reverse=True)
+    return jnp.moveaxis(y, 0, axis)
 
 
-def _parallel(steps: Span) -> jax.Array:
+def _parallel(steps: Span, axis: int) -> jax.Array:
     steps = steps._replace(decay=jnp.where(steps.cut, 0, steps.decay))
-    return lax.associative_scan(lambda later, span: span.join(later), steps, reverse=True).total
+    spans = lax.associative_scan(lambda later, span: span.join(later), steps, True, axis)
+    return spans.total
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _on_cpu(steps: Span, axis: int) -> jax.Array:
+    mesh = jax.typeof(steps.total).sharding.mesh
+    # The tiles reshape the batch, which an array that is spread over a mesh may not allow.
+    if steps.total.size and (mesh.empty or mesh.are_all_axes_manual):
+        return scan_in_place(*steps, axis)
+    return _sequential(steps, axis)
+
+
+@_on_cpu.defjvp
+def _on_cpu_jvp(axis: int, primals: tuple[Span], tangents: tuple[Span]) -> tuple[jax.Array, ...]:
+    return jax.jvp(lambda steps: _sequential(steps, axis), primals, tangents)

@@ -1,0 +1,68 @@
+"""The recurrence of `scan.py`, arranged for XLA's CPU backend. It has no derivative of its own."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def scan_in_place(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> jax.Array:
+    """`reverse_scan` without a mask. `decay` is a scalar or, like `cut`, has the shape of `x`."""
+    if 0 < axis < x.ndim - 1:
+        return _time_first(x, decay, cut, axis)
+    scan = jax.custom_batching.custom_vmap(functools.partial(_scan_tiles, axis=axis))
+
+    # Mapped as it stands, each slice would become a gather, ten times as slow.
+    @scan.def_vmap
+    def mapped(size: int, batched: list[bool], *arrays: jax.Array) -> tuple[jax.Array, bool]:
+        def spread(a: jax.Array, is_batched: bool) -> jax.Array:
+            if is_batched and a.ndim == 1:
+                a = jnp.expand_dims(a, range(1, x.ndim + 1))
+            return jnp.broadcast_to(a, (size, *x.shape)) if a.ndim else a
+
+        xs, decays, cuts = map(spread, arrays, batched)
+        return _time_first(xs, decays, cuts, axis + 1), True
+
+    return scan(x, decay, cut)
+
+
+def _time_first(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> jax.Array:
+    x, decay, cut = (jnp.moveaxis(a, axis, 0) if a.ndim else a for a in (x, decay, cut))
+    return jnp.moveaxis(scan_in_place(x, decay, cut, 0), 0, axis)
+
+
+def _scan_tiles(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> jax.Array:
+    """Overwrites `x` with its sums, a few sequences at a time, and transposes nothing.
+
+    `axis` is the first or the last. XLA compiles a loop whose step touches under 1 KiB into one
+    kernel; a wider step costs several calls, which only a long row repays.
+    """
+    shape, length = x.shape, x.shape[axis]
+    count = math.prod(shape) // length
+    # A tile takes every few sequences, not neighbours, so a batch that jit shards stays sharded.
+    if axis == 0:
+        tiles = 2 if count in range(34, 65, 2) else 1
+        flat, size = (length, count // tiles, tiles), (1, count // tiles, 1)
+    else:
+        width = max(n for n in range(1, 9) if count % n == 0)
+        tiles = count // width
+        flat, size = (width, tiles, length), (width, 1, 1)
+    x, decay, cut = (a.reshape(flat) if a.ndim else a for a in (x, decay, cut))
+
+    def scan_tile(tile: jax.Array, y: jax.Array) -> jax.Array:
+        def step(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            y, later = carry
+            t = length - 1 - i
+            # Unsigned, so that no step checks for a negative index.
+            start = [jnp.uint32(n) for n in ((0, tile, t) if axis else (t, 0, tile))]
+            x_t, decay_t, cut_t = (
+                lax.dynamic_slice(a, start, size) if a.ndim else a for a in (y, decay, cut)
+            )
+            y_t = jnp.where(cut_t, x_t, x_t + decay_t * later)
+            return lax.dynamic_update_slice(y, y_t, start), y_t
+
+        return lax.fori_loop(0, length, step, (y, jnp.zeros_like(y, shape=size)))[0]
+
+    return lax.fori_loop(0, tiles, scan_tile, x).reshape(shape)
