@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -34,8 +34,11 @@ class HostRunner:
     def __init__(self, env: HostEnv, policy: Policy) -> None:
         self.env, self.policy = env, policy
         self._simulator: Simulator | None = None
-        self._next_key: bytes | None = None
+        # The key and observations of the one state that the simulator agrees with.
+        self._position: list[bytes] | None = None
         self._draw = jax.jit(partial(_draw_noise, policy), static_argnums=4)
+        # An argument that is already on the device is far cheaper to pass than an int.
+        self._times = cache(lambda length: jax.device_put(list(range(length))))
         self._programs: dict[Any, Callable[..., Any]] = {}
 
     def example(self) -> tuple[PyTree, TimeStep]:
@@ -47,18 +50,18 @@ class HostRunner:
 
     def resume(self, key: jax.Array, next_key: jax.Array, actors: Actors) -> Actors:
         """Starts new episodes unless `key`'s state is the one that the last rollout left."""
-        _refuse_tracers((key, actors))
+        _refuse_tracers((next_key, actors))
         size = len(actors.episode_step)
         if self._simulator is None:
             self._simulator = self.env.open(size)
             weakref.finalize(self, self._simulator.close)
-        if self._next_key != _bytes(key):
+        if self._position != _position(key, actors.obs):
             actors = jax.tree.map(np.zeros_like, actors).replace(
                 obs=self._simulator.reset(_seed(key)),
                 carry=repeat(first_carry(self.policy.network), size),
             )
         # An interrupted rollout leaves the simulator ahead of every state.
-        self._next_key, self._pending_key = None, _bytes(next_key)
+        self._position, self._next_key = None, next_key
         return actors
 
     def rollout(
@@ -70,14 +73,14 @@ class HostRunner:
         ended = None if carry is None else np.zeros(len(actors.episode_step), bool)
         noise = self._draw(key, weights, obs, carry, length)
         act, step = self._actor(_with_noise, weights, noise), self._simulator.step
-        for t in range(length):
+        for t in self._times(length):
             sample, action, carry = act(t, obs, carry, ended)
             result, next_obs, live = step(action)
             rows.append((obs, sample, vars(result), live))
             obs = next_obs
             if carry is not None:
                 ended = result.terminated | result.truncated | ~live
-        self._next_key = self._pending_key
+        self._position = _position(self._next_key, obs)
         if carry is not None:
             carry = reset_carry(self.policy.network, carry, ended)
         seen, samples, results, live = jax.tree.map(lambda *x: np.array(x), *rows)
@@ -88,14 +91,11 @@ class HostRunner:
         self, key: jax.Array, weights: PyTree, max_steps: int, num_episodes: int, greedy: bool
     ) -> Metrics:
         """Plays rounds of one episode a copy: taking the first to end would favour short ones."""
-        _refuse_tracers((key, weights))
         num_rounds = -(-num_episodes // MAX_EVALUATION_ENVS)
-        size = -(-num_episodes // num_rounds)
+        size, keys = -(-num_episodes // num_rounds), jax.random.split(key, num_rounds)
+        _refuse_tracers((keys, weights))
         with contextlib.closing(self.env.open(size)) as simulator:
-            rounds = [
-                self._play(simulator, size, key, weights, max_steps, greedy)
-                for key in jax.random.split(key, num_rounds)
-            ]
+            rounds = [self._play(simulator, size, key, weights, max_steps, greedy) for key in keys]
         return jax.device_put(jax.tree.map(lambda *x: np.concatenate(x)[:num_episodes], *rounds))
 
     def _play(
@@ -169,8 +169,9 @@ def _mode(key: jax.Array, t: jax.Array, distribution: Any) -> PyTree:
     return distribution.mode()
 
 
-def _bytes(key: jax.Array) -> bytes:
-    return np.asarray(jax.random.key_data(key)).tobytes()
+def _position(key: jax.Array, obs: PyTree) -> list[bytes]:
+    # The key alone would not do: runs from one seed with different settings share their keys.
+    return [np.asarray(x).tobytes() for x in jax.tree.leaves((jax.random.key_data(key), obs))]
 
 
 def _seed(key: jax.Array) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rljax.envs._direct import DirectSimulator
 from rljax.envs._lookup import check_name, require
 from rljax.envs._protocol import HostEnv
 from rljax.envs._vector import VectorEnv
@@ -48,6 +49,6 @@ def make(name: str, /, info_names: Sequence[str] | None = None, **options: Any) 
         )
 
     try:
-        return from_gymnasium(factory, info_names=info_names)
+        return VectorEnv(factory, info_names, DirectSimulator)
     except gymnasium.error.DependencyNotInstalled as error:
         raise ImportError(str(error)) from error

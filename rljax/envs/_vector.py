@@ -49,7 +49,7 @@ class VectorSimulator:
         return self._observe(raw, info)
 
     def step(self, action: PyTree) -> tuple[TimeStep, PyTree, np.ndarray]:
-        raw, reward, terminated, truncated, info = self.envs.step(self._decode(action))
+        raw, reward, terminated, truncated, info = self._advance(self._decode(action))
         reward = np.array(reward, np.float32)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         successor = obs = self._observe(raw, info)
@@ -81,6 +81,11 @@ class VectorSimulator:
             added = {name: x for name, x in info.items() if name not in self._reset_names}
             info = added | info["final_info"]
         found = dict(_numbers({k: x for k, x in info.items() if k not in self.ignored}, rows))
+        if "action_mask" in info and not self._mask_in_info:
+            raise ValueError(
+                "step gives info['action_mask'] but reset does not, so an episode's first action "
+                "could be illegal. Give the mask in both."
+            )
         if self._blank is None:
             return found
         if self._warn and (missed := sorted(found.keys() - self._blank.keys())):
@@ -94,6 +99,9 @@ class VectorSimulator:
 
     def _start(self, seed: int) -> tuple[Any, dict[str, Any]]:
         return self.envs.reset(seed=seed)
+
+    def _advance(self, action: Any) -> tuple[Any, ...]:
+        return self.envs.step(action)
 
     def _encoder(self, space: Any) -> Callable[[Any], PyTree]:
         if kind(space) != "Dict" or "action_mask" not in space.spaces:

@@ -1,0 +1,216 @@
+import functools
+
+import chex
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import rljax
+from rljax import Box, Discrete
+from tests.envs.toys import MODES, Counter, Echo, host
+
+
+def run(env, num_envs, num_steps, seed=0):
+    """The first observation, then `(timestep, obs, live)` stacked only after the last step."""
+    simulator = env.open(num_envs)
+    first = simulator.reset(seed)
+    steps = [simulator.step(np.zeros(num_envs, np.int32)) for _ in range(num_steps)]
+    simulator.close()
+    return first, *jax.tree.map(lambda *xs: np.stack(xs), *steps)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_reset_mode_gives_the_same_live_steps(mode):
+    env = host(lambda i: Counter(length=3 - i, truncate=i == 1), mode)
+    first, steps, obs, live = run(env, 2, 12)
+    acted_on = np.concatenate([first[None], obs[:-1]])
+    for i, length in enumerate([3, 2]):
+        rows = live[:, i]
+        assert rows.sum() == (12 - 12 // (length + 1) if mode == "NextStep" else 12)
+        episode, step = np.divmod(np.arange(rows.sum()), length)
+        last = step == length - 1
+        np.testing.assert_array_equal(acted_on[rows, i], np.c_[step, episode])
+        np.testing.assert_array_equal(steps.obs[rows, i], np.c_[step + 1, episode])
+        np.testing.assert_array_equal(steps.reward[rows, i], 1)
+        np.testing.assert_array_equal(steps.terminated[rows, i], last & (i == 0))
+        np.testing.assert_array_equal(steps.truncated[rows, i], last & (i == 1))
+        at_ends = {name: set(x[rows, i][last]) for name, x in steps.info.items()}
+        assert at_ends == {"score/total": {2.5}, "steps": {length}, "won": {1}}
+    assert obs.dtype == steps.obs.dtype == steps.reward.dtype == np.float32
+    rljax.envs.check(env)
+
+
+def test_the_reset_mode_is_not_taken_from_shared_metadata():
+    def factory(num_envs):
+        envs = gymnasium.vector.SyncVectorEnv([Counter] * num_envs, autoreset_mode="SameStep")
+        gymnasium.vector.SyncVectorEnv([Counter], autoreset_mode="NextStep")
+        return envs
+
+    assert run(rljax.envs.from_gymnasium(factory), 1, 8)[3].all()
+
+
+def test_a_vector_wrappers_info_and_subprocesses():
+    def factory(num_envs):
+        build = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=3)
+        envs = gymnasium.vector.AsyncVectorEnv([build] * num_envs, context="spawn")
+        return gymnasium.wrappers.vector.RecordEpisodeStatistics(envs)
+
+    env = rljax.envs.from_gymnasium(factory, info_names=["episode/r"])
+    info = run(env, 1, 3)[1].info
+    assert list(info) == ["episode/r"]
+    assert info["episode/r"][-1] == 3
+
+
+def test_an_info_name_that_the_trial_missed_is_pointed_out():
+    def build(i):
+        return Echo(info={"rare": 4} if i == 1 else {})
+
+    with pytest.warns(UserWarning, match=r"info_names=\['rare'\]"):
+        assert run(host(build), 2, 2)[1].info == {}
+    info = run(host(build, info_names=["rare"]), 2, 2)[1].info
+    assert info["rare"][-1].tolist() == [0, 4]
+
+
+def test_a_task_that_never_ends_in_the_trial():
+    assert list(host(lambda i: Counter(length=10**9)).example.info) == ["steps"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_observation_spaces(mode):
+    space = spaces.Dict(
+        cell=spaces.Discrete(3, start=-1),
+        dice=spaces.MultiDiscrete([[2], [3]], start=[[1], [5]]),
+        pair=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(0, 9, (), np.int64)]),
+        image=spaces.Box(0, 255, (1, 1, 3), np.uint8),
+    )
+    image = np.uint8([[[0, 7, 255]]])
+    raw = {"cell": 1, "dice": np.array([[1], [6]]), "pair": (np.int8([1, 0]), 4), "image": image}
+    env = host(lambda i: Echo(space, raw), mode)
+    expected = {
+        "cell": np.float32([0, 0, 1]),
+        "dice": np.float32([1, 0, 0, 1, 0]),
+        "pair": (np.float32([1, 0]), np.array(4, np.float32)),
+        "image": image,
+    }
+    final = jax.tree.map(lambda x: x[-1, 1, ...], run(env, 2, 2)[1].obs)
+    chex.assert_trees_all_equal(env.example.obs, final, expected, strict=True)
+
+
+def test_action_spaces():
+    space = spaces.Dict(
+        gear=spaces.Discrete(3, start=-1),
+        grid=spaces.MultiDiscrete([[2], [3]], start=[[1], [5]]),
+        pair=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(-0.1, 0.1, (1,), np.float64)]),
+        whole=spaces.Box(0, 9, (1,), np.int32),
+    )
+    env = host(lambda i: Echo(action_space=space))
+    assert env.action_space == {
+        "gear": Discrete(3),
+        "grid": (Discrete(2), Discrete(3)),
+        "pair": ((Discrete(2), Discrete(2)), Box(-0.1, 0.1, (1,))),
+        "whole": Box(0, 9, (1,)),
+    }
+    simulator = env.open(2)
+    simulator.reset(0)
+    zero, one, two = np.int32([[0, 0], [0, 1], [0, 2]])
+    pair = ((one, zero), np.float32([[0], [0.1]]))
+    simulator.step({"gear": two, "grid": (zero, two), "pair": pair, "whole": np.c_[[0, 3.7]]})
+    received = jax.tree.map(lambda x: x.tolist(), dict(simulator.envs.envs[1].action))
+    assert received == {"gear": 1, "grid": [[1], [7]], "pair": ([1, 0], [0.1]), "whole": [4]}
+
+
+BRANCHES = (np.array([True, False]), np.array([False, True]))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mask", [BRANCHES, np.int8(BRANCHES), np.int8([1, 0, 0, 1]), [1, 0, 0, 1], [[1, 0], [0, 1]]]
+)
+def test_masks_in_info_take_the_action_spaces_structure(mode, mask):
+    space = spaces.Dict(pick=spaces.MultiDiscrete([2, 2]), push=spaces.Box(-1, 1))
+    env = host(lambda i: Echo(action_space=space, info={"action_mask": {"pick": mask}}), mode)
+    expected = {"pick": BRANCHES, "push": None}
+    chex.assert_trees_all_equal(env.example.obs["action_mask"], expected, strict=True)
+    rljax.envs.check(env)
+
+
+def test_a_mask_in_the_observation():
+    space = spaces.Dict(board=spaces.Discrete(2), action_mask=spaces.MultiBinary(3))
+    raw = {"board": 1, "action_mask": np.int8([0, 1, 1])}
+    env = host(lambda i: Echo(space, raw, spaces.Discrete(3)))
+    expected = {"board": np.float32([0, 1]), "action_mask": np.array([False, True, True])}
+    chex.assert_trees_all_equal(env.example.obs, expected, strict=True)
+    with pytest.raises(ValueError, match=r"action_mask of shape \(3,\) does not fit"):
+        host(lambda i: Echo(space, raw, spaces.Discrete(4)))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_taxis_mask_belongs_to_the_observation_beside_it(mode):
+    def build(i):
+        return gymnasium.make("Taxi-v4", max_episode_steps=3 + i)
+
+    _, steps, obs, _ = run(host(build, mode), 2, 20)
+    legal = np.vectorize(build(0).unwrapped.action_mask, signature="()->(n)")
+    for seen in (obs, steps.obs):
+        np.testing.assert_array_equal(seen["action_mask"], legal(seen["observation"].argmax(-1)))
+
+
+def test_make_follows_gymnasiums_own_episodes():
+    env = rljax.envs.make("gymnasium:CartPole-v1", max_episode_steps=9)
+    first, steps, obs, live = run(env, 2, 60, seed=7)
+    peer = gymnasium.make("CartPole-v1", max_episode_steps=9)
+    np.testing.assert_array_equal(first[1], peer.reset(seed=8)[0])
+    for t in range(60):
+        final, _, terminated, truncated, _ = peer.step(0)
+        assert (steps.terminated[t, 1], steps.truncated[t, 1]) == (terminated, truncated)
+        np.testing.assert_array_equal(steps.obs[t, 1], final)
+        np.testing.assert_array_equal(
+            obs[t, 1], peer.reset()[0] if terminated | truncated else final
+        )
+    assert live.all()
+    assert steps.terminated.any() and steps.truncated.any()
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_registered_tasks_take_a_fast_path_with_the_same_result(truncate, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Counter-v0", entry_point=Counter)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    fast = rljax.envs.make("gymnasium:Counter-v0", truncate=truncate)
+    plain = host(lambda i: Counter(truncate=truncate), "Disabled")
+    chex.assert_trees_all_equal(run(fast, 2, 8), run(plain, 2, 8), strict=True)
+
+
+def test_a_mask_that_reset_leaves_out_is_refused():
+    class Late(Echo):
+        def reset(self, **arguments):
+            return super().reset(**arguments)[0], {}
+
+    with pytest.raises(ValueError, match="but reset does not"):
+        host(lambda i: Late(info={"action_mask": np.ones(1, np.int8)}))
+
+
+def test_a_native_vector_environment():
+    rljax.envs.check(rljax.envs.from_gymnasium(lambda n: gymnasium.make_vec("CartPole-v1", n)))
+
+
+def test_bad_factories_are_refused():
+    with pytest.raises(TypeError, match="function from num_envs"):
+        rljax.envs.from_gymnasium(gymnasium.make_vec("CartPole-v1", 2))
+    with pytest.raises(ValueError, match="vector environment with num_envs=1"):
+        rljax.envs.from_gymnasium(lambda n: gymnasium.make("CartPole-v1"))
+    with pytest.raises(ValueError, match="vector environment with num_envs=1"):
+        rljax.envs.from_gymnasium(lambda n: gymnasium.make_vec("CartPole-v1", 4))
+    with pytest.raises(ValueError, match=r"Text.* is not supported"):
+        host(lambda i: Echo(spaces.Text(3), "abc"))
+
+
+@pytest.mark.slow
+def test_mujoco():
+    pytest.importorskip("mujoco")
+    env = rljax.envs.make("gymnasium:Hopper-v5")
+    rljax.envs.check(env)
+    assert env.action_space == Box(-1, 1, (3,))
+    assert env.example.obs.dtype == np.float32
+    assert "x_position" in env.example.info

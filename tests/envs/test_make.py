@@ -1,0 +1,67 @@
+import sys
+
+import pytest
+
+import rljax
+
+
+def needs(package, *values):
+    return pytest.param(package, *values, marks=() if package == "gymnasium" else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("cartpol-v1", "CartPole-v1"), ("PENDULUM", "Pendulum-v1"), ("gymnasum:Ant-v5", "gymnasium")],
+)
+def test_an_unknown_name_suggests_the_nearest(name, meant):
+    with pytest.raises(ValueError, match=f"Did you mean '{meant}'"):
+        rljax.envs.make(name)
+
+
+def test_a_name_like_no_other_lists_the_choices():
+    with pytest.raises(ValueError, match=r"'Ant'\. Built in are CartPole-v1.*gymnasium:"):
+        rljax.envs.make("Ant")
+
+
+@pytest.mark.parametrize(
+    ("package", "typed", "meant"),
+    [
+        needs("gymnasium", "acrobot-v1", "Acrobot-v1"),
+        needs("gymnax", "Breakout-minatr", "Breakout-MinAtar"),
+        needs("brax", "inverted-pendulum", "inverted_pendulum"),
+        needs("jumanji", "snake", "Snake-v1"),
+        needs("envpool", "Acrobt-v1", "Acrobot-v1"),
+    ],
+)
+def test_a_librarys_unknown_names_and_options(package, typed, meant):
+    pytest.importorskip(package)
+    with pytest.raises(ValueError, match=f"Did you mean '{package}:{meant}'"):
+        rljax.envs.make(f"{package}:{typed}")
+    with pytest.raises(ValueError, match="has no option 'colour'"):
+        rljax.envs.make(f"{package}:{meant}", colour=1)
+
+
+def test_an_unknown_option_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"no option 'gravty'\. Did you mean 'gravity'"):
+        rljax.envs.make("CartPole-v1", gravty=1.0)
+    with pytest.raises(ValueError, match="no option 'name'"):
+        rljax.envs.make("Hybrid-v0", name=1.0)
+
+
+@pytest.mark.parametrize("package", ["brax", "envpool", "gymnasium", "gymnax", "jumanji"])
+def test_a_missing_package_gives_the_line_that_installs_it(package, monkeypatch):
+    for module in (package, f"{package}.envs"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=f'pip install "?{package}'):
+        rljax.envs.make(f"{package}:anything")
+
+
+@pytest.mark.parametrize(
+    "name", ["gymnasium:planted:CartPole-v1", "planted:CartPole-v1", "gymnasium:planted/A-v0"]
+)
+def test_no_name_imports_a_module(name, tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match="planted"):
+        rljax.envs.make(name)
+    assert "planted" not in sys.modules
