@@ -4,6 +4,7 @@ N paths are padded with zeros to P = `max_path_length`, batch-major, and `valids
 lengths. Baselines and rewards must be 0 in the padding.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -34,7 +35,10 @@ def pad_to_last(nums: Any, total_length: int, axis: int = -1, val: Any = 0) -> j
         raise IndexError(f"axis {axis} is no axis of nums, whose shape is {nums.shape}")
     widths = [(0, 0)] * nums.ndim
     widths[axis] = (0, max(total_length - nums.shape[axis], 0))
-    return jnp.pad(jnp.asarray(nums, jnp.result_type(nums, val)), widths, constant_values=val)
+    # A fraction must not be cut to fit integers, nor a boolean mask widened by the default 0.
+    fits = isinstance(val, int) and val in (0, 1)
+    dtype = jnp.result_type(nums) if fits else jnp.result_type(nums, val)
+    return jnp.pad(jnp.asarray(nums, dtype), widths, constant_values=val)
 
 
 def filter_valids(tensor: Any, valids: Any) -> list[Any]:
@@ -47,7 +51,8 @@ def filter_valids(tensor: Any, valids: Any) -> list[Any]:
         >>> print(*garage.filter_valids([[1, 2, 0], [3, 0, 0]], [2, 1]))
         [1 2] [3]
     """
-    tensor = _arrays.shaped("tensor", tensor, (None,) * max(np.ndim(tensor), 2))
+    tensor = checks.as_array("tensor", tensor)
+    tensor = _arrays.shaped("tensor", tensor, (None,) * max(tensor.ndim, 2))
     lengths = np.asarray(_valids(valids, tensor.shape), int)
     return [row[:length] for row, length in zip(tensor, lengths, strict=True)]
 
@@ -67,11 +72,12 @@ def compute_advantages(
         [[2. 2. 0.]]
     """
     checks.check_int("max_path_length", max_path_length)
-    checks.check_range("gae_lambda", gae_lambda, 0)
+    _arrays.check_scalar("gae_lambda", gae_lambda)
     rewards = _arrays.floats("rewards", rewards)
     baselines = _arrays.floats("baselines", baselines, rewards.shape)
-    rewards = _arrays.shaped("rewards", jnp.atleast_2d(rewards), (None, max_path_length))
-    errors = _arrays.residuals(rewards, jnp.atleast_2d(baselines), discount, axis=1)
+    if rewards.shape != (max_path_length,):
+        _arrays.shaped("rewards", rewards, (None, max_path_length))
+    errors = _arrays.residuals(*jnp.atleast_2d(rewards, baselines), discount, axis=1)
     return _arrays.decayed_sum(errors, discount * gae_lambda, axis=1)
 
 
@@ -95,8 +101,9 @@ def process_samples(
         [2] [[1. 2. 0.]] [2. 2.]
     """
     checks.check_int("max_path_length", max_path_length)
-    checks.check_range("discount", discount, 0, 1)
+    _arrays.check_scalar("discount", discount, high=1)
     paths = list(paths)
+    _check_paths(paths, max_path_length)
 
     def pad(*keys: str) -> tuple[Any, np.ndarray]:
         episodes = [{key: np.asarray(path[key]) for key in keys} for path in paths]
@@ -177,8 +184,24 @@ def compute_loss(
 
 def _valids(valids: Any, shape: tuple[int, ...]) -> Any:
     valids = _arrays.shaped("valids", valids, shape[:1])
-    checks.check_range("valids", valids, 0, shape[1])
+    _arrays.check_indices("valids", checks.known_values(valids), shape[1])
     return valids
+
+
+def _check_paths(paths: list[Mapping[str, Any]], max_path_length: int) -> None:
+    if not paths:
+        raise ValueError("paths is empty: there must be at least one")
+    for i, path in enumerate(paths):
+        keys = ("observations", "actions", "rewards")
+        if not isinstance(path, Mapping) or not set(keys) <= set(path):
+            raise ValueError(f"paths[{i}] must be a dict with the keys {', '.join(keys)}")
+        seen, steps, rewards = (len(path[key]) for key in keys)
+        if rewards != steps or seen not in (steps, steps + 1) or seen > max_path_length:
+            raise ValueError(
+                f"paths[{i}] must have an observation and a reward for each action, and fit in "
+                f"max_path_length={max_path_length}; got {seen} observations, {steps} actions "
+                f"and {rewards} rewards"
+            )
 
 
 def _standardize_rows(x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -191,6 +214,7 @@ def _standardize_rows(x: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def _check_entropy_options(method: str, coefficient: Any, centred: bool, detached: bool) -> None:
+    _arrays.check_scalar("policy_ent_coeff", coefficient, -math.inf)
     checks.check_choice("entropy_method", method, ("no_entropy", "regularized", "max"))
     if method == "max" and centred:
         raise ValueError("entropy_method='max' needs center_adv=False: centring cancels the bonus")

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax._core import checks, distributions
+from rljax._core.distributions.base import broadcast_parameter
 from rljax.compat import _arrays
 
 __all__ = [
@@ -133,13 +134,13 @@ class ActionModel:
         """The distributions for `inputs` `[B, hidden_size]`.
 
         `masks` is `[B, sum of the branch sizes]`, 1 for allowed, or `None` to allow everything.
-        A branch with nothing allowed is uniform.
+        A branch with nothing allowed is uniform. A model with no branch does not read it.
         """
         size, branches = self.action_spec
         inputs = _arrays.floats("inputs", inputs, (None, self.hidden_size))
 
         def linear(head: dict[str, jax.Array]) -> jax.Array:
-            return inputs @ head["kernel"] + head["bias"]
+            return inputs @ head["kernel"] + head["bias"][None]
 
         continuous = None
         if size:
@@ -173,14 +174,14 @@ class ActionModel:
         correction for tanh. The log-probabilities do have that correction.
         """
         normal, branches = _core_distributions(dists)
-        actions = action.discrete_list or []
+        actions = [] if action.discrete_list is None else action.discrete_list
         if len(actions) != len(branches) or (action.continuous_tensor is None) != (normal is None):
             raise ValueError("action and dists must have the same parts and number of branches")
         continuous, entropies = None, [branch.entropy() for branch in branches]
         if normal is not None:
             continuous = self._continuous_log_probs(normal, action.continuous_tensor)
-            entropies.insert(0, normal.entropy().mean(-1))
-        chosen = [b.log_prob(_drop_column(x)) for b, x in zip(branches, actions, strict=True)]
+            entropies.insert(0, normal.entropy() / normal.loc.shape[1])
+        chosen = [_branch_log_prob(b, x) for b, x in zip(branches, actions, strict=True)]
         every = [jax.nn.log_softmax(branch.logits) for branch in branches]
         return ActionLogProbs(continuous, chosen or None, every or None), jnp.stack(entropies, 1)
 
@@ -206,14 +207,24 @@ class ActionModel:
 def _core_distributions(
     dists: DistInstances,
 ) -> tuple[distributions.Normal | None, list[distributions.Categorical]]:
-    normal = None
+    normal, branches, size = None, [], None
     if dists.continuous is not None:
         mean = _arrays.floats("mean", dists.continuous.mean, (None, None))
-        normal = distributions.Normal(mean, jnp.log(_arrays.floats("std", dists.continuous.std)))
-    logits = [_arrays.floats("logits", x.logits, (None, None)) for x in dists.discrete or []]
-    return normal, [distributions.Categorical(x) for x in logits]
+        checks.check_range("std", dists.continuous.std, 0)
+        std = broadcast_parameter("std", _arrays.floats("std", dists.continuous.std), mean=mean)
+        normal, size = distributions.Normal(mean, jnp.log(std)), len(mean)
+    for i, branch in enumerate(dists.discrete or []):
+        logits = _arrays.floats(f"discrete[{i}].logits", branch.logits, (size, None))
+        branches.append(distributions.Categorical(logits))
+        size = len(logits)
+    if size is None:
+        raise ValueError("dists has neither a continuous part nor a discrete one")
+    return normal, branches
 
 
-def _drop_column(actions: Any) -> Any:
-    actions = checks.as_array("discrete_list", actions)
-    return actions[:, 0] if actions.shape[1:] == (1,) else actions
+def _branch_log_prob(branch: distributions.Categorical, actions: Any) -> jax.Array:
+    name, (size, n) = "each of discrete_list", branch.logits.shape
+    actions = checks.as_array(name, actions)
+    actions = _arrays.shaped(name, actions, (size, 1) if actions.ndim > 1 else (size,))
+    _arrays.check_indices(name, checks.known_values(actions), n - 1)
+    return branch.log_prob(actions.reshape(size))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rljax._core import checks, returns, segments
+from rljax._core import returns, segments
 from rljax.compat import _arrays
 
 __all__ = [
@@ -40,16 +40,16 @@ def calc_sequence_lengths(sequence_indices: Any) -> np.ndarray:
 def calc_sequence_decays(sequence_indices: Any, decay: Any = 0.9) -> tuple[np.ndarray, jax.Array]:
     """Host-only: the sequences' lengths, and `decay ** position` `[T]`.
 
-    Move to `rljax.segment_lengths` and `rljax.segment_decays`.
+    Move to `rljax.segment_lengths` and `rljax.segment_decays`, which run under `jit`.
 
     Example:
         >>> from rljax.compat import rlgraph
         >>> print(*rlgraph.calc_sequence_decays([0, 1, 0], decay=0.5))
         [2 1] [1.  0.5 1. ]
     """
-    checks.check_range("decay", decay, 0)
+    _arrays.check_scalar("decay", decay)
     positions = segments.segment_positions(_ends(sequence_indices))
-    decays = _arrays.floats("decay", decay, ()) ** positions
+    decays = _arrays.floats("decay", decay) ** positions
     return calc_sequence_lengths(sequence_indices), jax.lax.stop_gradient(decays)
 
 
@@ -65,7 +65,7 @@ def reverse_apply_decays_to_sequence(
         >>> print(rlgraph.reverse_apply_decays_to_sequence([1, 2, 4], [0, 1, 0], decay=0.5))
         [2. 2. 4.]
     """
-    checks.check_range("decay", decay, 0)
+    _arrays.check_scalar("decay", decay)
     ends = _ends(sequence_indices)
     values = _arrays.floats("values", values, ends.shape)
     return jax.lax.stop_gradient(_arrays.decayed_sum(values, decay, ends))
@@ -84,7 +84,7 @@ def bootstrap_values(
         >>> print(rlgraph.bootstrap_values([0, 0, 0], [1, 4, 8], [0, 1, 0], [0, 1, 0], 0.5))
         [ 1. -4. -4.]
     """
-    checks.check_range("discount", discount, 0, 1)
+    _arrays.check_scalar("discount", discount, high=1)
     ends = _ends(sequence_indices)
     values = _arrays.floats("values", values, ends.shape)
     errors = returns.td_errors(
@@ -114,7 +114,7 @@ def calc_td_errors(
         >>> print(rlgraph.calc_td_errors([1, 4], [9, -9], [0, 1], [0, 1], clip_rewards=1.0))
         [ 4. -5.]
     """
-    checks.check_range("clip_rewards", clip_rewards, 0)
+    _arrays.check_scalar("clip_rewards", clip_rewards)
     values = _arrays.floats("baseline_values", baseline_values, _ends(sequence_indices).shape)
     rewards = _arrays.floats("rewards", rewards, values.shape)
     rewards = jnp.where(clip_rewards == 0, rewards, jnp.clip(rewards, -clip_rewards, clip_rewards))
@@ -139,7 +139,7 @@ def calc_gae_values(
         >>> print(rlgraph.calc_gae_values([1, 4], [1, 1], [0, 1], [0, 1], gae_lambda=0.5))
         [ 2.5 -3. ]
     """
-    checks.check_range("gae_lambda", gae_lambda, 0)
+    _arrays.check_scalar("gae_lambda", gae_lambda)
     errors = calc_td_errors(
         baseline_values, rewards, terminals, sequence_indices, discount, clip_rewards
     )

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rljax._core import checks, returns
+from rljax._core import returns
 from rljax.compat import _arrays
 
 __all__ = ["reward_estimation"]
@@ -49,8 +49,8 @@ def reward_estimation(
         >>> print(*tensorforce.reward_estimation([1, 2], [0, 1], [1, 1], discount=0.5))
         [1. 1.] [2. 2.]
     """
-    checks.check_range("discount", discount, 0, 1)
-    checks.check_range("gae_lambda", gae_lambda, 0)
+    _arrays.check_scalar("discount", discount, high=1)
+    _arrays.check_scalar("gae_lambda", gae_lambda)
     if gae_rewards and baseline is None:
         raise ValueError("gae_rewards needs a baseline, the values that its residuals are made of")
     rewards = _arrays.floats("rewards", rewards, (None,))

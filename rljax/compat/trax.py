@@ -63,13 +63,14 @@ def approximate_kl(log_prob_new: Any, log_prob_old: Any, mask: Any) -> jax.Array
 def rewards_to_go(rewards: Any, mask: Any, gamma: Any = 0.99) -> jax.Array:
     """G[t] = m[t] r[t] + γ G[t+1], all `[B, T]`.
 
-    Move to `rljax.discounted_returns(..., axis=1)`, which can also bootstrap.
+    G is not 0 in a gap of the mask. Move to `rljax.discounted_returns(..., axis=1)`, where it is.
 
     Example:
         >>> from rljax.compat import trax
         >>> print(trax.rewards_to_go([[1, 9, 4]], [[1, 0, 1]], gamma=0.5))
         [[2. 2. 4.]]
     """
+    _arrays.check_scalar("gamma", gamma, high=1)
     return returns.discounted_cumsum(_live("rewards", rewards, _mask(mask)), gamma=gamma, axis=1)
 
 
@@ -83,6 +84,7 @@ def deltas(predicted_values: Any, rewards: Any, mask: Any, gamma: Any = 0.99) ->
         >>> print(trax.deltas([[1, 2, 4]], [[1, 1]], [[1, 0]], gamma=0.5))
         [[1. 0.]]
     """
+    _arrays.check_scalar("gamma", gamma, high=1)
     mask = _mask(mask)
     values = _arrays.floats("predicted_values", predicted_values, _one_longer(mask.shape))
     return returns.td_errors(
@@ -99,15 +101,16 @@ def deltas(predicted_values: Any, rewards: Any, mask: Any, gamma: Any = 0.99) ->
 def gae_advantages(td_deltas: Any, mask: Any, lambda_: Any = 0.95, gamma: Any = 0.99) -> jax.Array:
     """A[t] = m[t] δ[t] + γ λ A[t+1], all `[B, T]`.
 
-    Move to `rljax.gae(..., axis=1)`, which computes δ as well.
+    The sum decays across a gap in the mask and runs on past a terminal. Move to
+    `rljax.gae(..., axis=1)`, which does neither and computes δ as well.
 
     Example:
         >>> from rljax.compat import trax
         >>> print(trax.gae_advantages([[1, 4]], [[1, 1]], lambda_=0.5, gamma=0.5))
         [[2. 4.]]
     """
-    checks.check_range("gamma", gamma, 0, 1)
-    checks.check_range("lambda_", lambda_, 0)
+    _arrays.check_scalar("gamma", gamma, high=1)
+    _arrays.check_scalar("lambda_", lambda_)
     return _arrays.decayed_sum(_live("td_deltas", td_deltas, _mask(mask)), gamma * lambda_, axis=1)
 
 
@@ -141,7 +144,8 @@ def chosen_probabs(probab_observations: Any, actions: Any) -> jax.Array:
         [[-2.]]
     """
     actions = _arrays.shaped("actions", actions, (None, None))
-    return _chosen(_acted_on("probab_observations", probab_observations, actions.shape), actions)
+    rows = _acted_on("probab_observations", probab_observations, actions.shape)
+    return _chosen(rows, actions)
 
 
 def compute_probab_ratios(p_new: Any, p_old: Any, actions: Any, mask: Any) -> jax.Array:
@@ -158,8 +162,9 @@ def compute_probab_ratios(p_new: Any, p_old: Any, actions: Any, mask: Any) -> ja
     mask = _mask(mask)
     new = _acted_on("p_new", p_new, mask.shape)
     old = _acted_on("p_old", p_old, mask.shape, new.shape[-1])
-    log_ratios = _chosen(new - old, _arrays.shaped("actions", actions, mask.shape))
-    return conventions.live_only(jnp.exp(conventions.live_only(log_ratios, mask)), mask)
+    actions = _arrays.shaped("actions", actions, mask.shape)
+    new, old = (conventions.live_only(_chosen(x, actions, mask), mask) for x in (new, old))
+    return conventions.live_only(jnp.exp(new - old), mask)
 
 
 def clipped_probab_ratios(probab_ratios: Any, epsilon: Any = 0.2) -> jax.Array:
@@ -170,7 +175,7 @@ def clipped_probab_ratios(probab_ratios: Any, epsilon: Any = 0.2) -> jax.Array:
         >>> print(trax.clipped_probab_ratios([[0.0, 1.0, 2.0]], epsilon=0.5))
         [[0.5 1.  1.5]]
     """
-    checks.check_range("epsilon", epsilon, 0)
+    _arrays.check_scalar("epsilon", epsilon)
     return jnp.clip(_arrays.floats("probab_ratios", probab_ratios), 1 - epsilon, 1 + epsilon)
 
 
@@ -215,9 +220,11 @@ def pad_trajectories(
     """
     checks.check_int("boundary", boundary)
     trajectories = list(trajectories)
+    if not trajectories:
+        raise ValueError("trajectories is empty: there must be at least one")
     for i, parts in enumerate(trajectories):
         lengths = [len(part) for part in parts]
-        if lengths != [lengths[0], lengths[0] - 1, lengths[0] - 1]:
+        if len(lengths) != 3 or not lengths[0] - 1 == lengths[1] == lengths[2]:
             raise ValueError(
                 f"trajectories[{i}] must be (t + 1 observations, t actions, t rewards), "
                 f"got lengths {lengths}"
@@ -247,5 +254,7 @@ def _acted_on(name: str, x: Any, shape: tuple[int, ...], width: int | None = Non
     return _arrays.floats(name, x, (*_one_longer(shape), width))[:, :-1]
 
 
-def _chosen(rows: jax.Array, actions: Any) -> jax.Array:
-    return jnp.take_along_axis(rows, jnp.asarray(actions, jnp.int32)[..., None], -1)[..., 0]
+def _chosen(rows: jax.Array, actions: Any, mask: jax.Array | None = None) -> jax.Array:
+    _arrays.check_indices("actions", checks.known_values(actions, mask), rows.shape[-1] - 1)
+    index = conventions.live_only(jnp.asarray(actions), mask).astype(jnp.int32)
+    return jnp.take_along_axis(rows, index[..., None], -1)[..., 0]
