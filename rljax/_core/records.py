@@ -38,10 +38,11 @@ class Record:
     __dataclass_fields__: ClassVar[dict[str, Any]]
     _traced: ClassVar[tuple[str, ...]] = ()
     _static: ClassVar[tuple[str, ...]] = ()
+    _generate_init: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         _keep_inherited_fields(cls)
-        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        dataclasses.dataclass(frozen=True, kw_only=True, init=cls._generate_init)(cls)
         fields = dataclasses.fields(cls)
         cls._static = tuple(f.name for f in fields if f.metadata.get("static"))
         cls._traced = tuple(f.name for f in fields if f.name not in cls._static)
@@ -78,9 +79,13 @@ def _keep_inherited_fields(cls: type[Record]) -> None:
     A plain dataclass would ignore the line, or with an annotation make the field traced.
     """
     annotations = inspect.get_annotations(cls)
-    for name, field in getattr(cls, "__dataclass_fields__", {}).items():
-        if name in vars(cls):
+    inherited: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        inherited |= getattr(base, "__dataclass_fields__", {})
+    for name, field in inherited.items():
+        if name in vars(cls) or name in annotations:
             annotations.setdefault(name, field.type)
-            if name in cls._static and not isinstance(vars(cls)[name], dataclasses.Field):
-                setattr(cls, name, static(vars(cls)[name]))
+            default = vars(cls).get(name, field.default)
+            if field.metadata.get("static") and not isinstance(default, dataclasses.Field):
+                setattr(cls, name, static(default))
     cls.__annotations__ = annotations

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rljax._core.checks import check_int, check_range, is_traced
+from rljax._core.checks import as_array, check_int, check_range, is_traced
 from rljax._core.records import PyTree
 
 
@@ -49,9 +49,14 @@ class Box:
     def __init__(self, low: Any, high: Any, shape: Sequence[int] | None = None) -> None:
         # Bounds are traced when an environment is built inside a mapped function.
         xp: Any = jnp if is_traced((low, high)) else np
+        low, high = as_array("low", low), as_array("high", high)
         check_range("low", low)
         check_range("high", high)
-        low, high = xp.asarray(low, np.float32), xp.asarray(high, np.float32)
+        # Some tasks write "unbounded" as the largest float64.
+        with np.errstate(over="ignore"):
+            low, high = xp.array(low, np.float32), xp.array(high, np.float32)
+        for size in () if shape is None else np.ravel(np.array(shape, object)):
+            check_int("each size in shape", size, 0)
         try:
             dims = np.broadcast_shapes(*([low.shape, high.shape] if shape is None else [shape]))
             low, high = xp.broadcast_to(low, dims), xp.broadcast_to(high, dims)
