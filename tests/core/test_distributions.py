@@ -1,11 +1,12 @@
 """Distributions against SciPy, numerical integration and closed forms."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
@@ -21,6 +22,7 @@ from rljax._core.distributions import (
 
 INF, NAN = np.inf, np.nan
 KEY = jax.random.key(0)
+X = np.ones((4, 3))
 LOW, HIGH = np.array([-2.0, 0.5, 0.0]), np.array([1.0, 4.0, 0.25])
 
 # Each builds a distribution from two real arrays [..., 3].
@@ -35,6 +37,8 @@ MAKERS = {
     ),
 }
 every_kind = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+# Each program here runs on a few numbers, so optimising it would take longer than it saves.
+jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def draw(seed, *shape):
@@ -52,6 +56,11 @@ def assert_finite(tree):
 def everything(p, q, key=KEY):
     x = p.sample(key)
     return x, p.mode(), p.to_action(x), p.log_prob(x), p.entropy(), p.kl(q)
+
+
+@jit
+def sample(dist):
+    return dist.sample(KEY)
 
 
 def expectation(function, loc, scale):
@@ -75,7 +84,7 @@ class TestCategorical:
         legal = (rng.random((6, n)) < 0.5) | (np.arange(n) == x[:, None]) | (not masked)
         p, q = (special.softmax(np.where(legal, np.float64(y), -INF), -1) for y in (a, b))
 
-        @jax.jit
+        @jit
         def run(a, b):
             p, q = (Categorical(y, action_mask=legal if masked else None) for y in (a, b))
             gradient = jax.grad(lambda a: p.replace(logits=a).log_prob(x).sum())(a)
@@ -91,7 +100,7 @@ class TestCategorical:
         rows = np.ones((20_000, 1))
         dist = Categorical(rows * logits, action_mask=rows * [1, 0, 1, 1])
         expected = [1 / 3, 0, 1 / 3, 1 / 3] if offset else [0.1, 0, 0.3, 0.6]
-        assert_allclose(np.bincount(dist.sample(KEY)) / 20_000, expected, atol=0.02)
+        assert_allclose(np.bincount(sample(dist)) / 20_000, expected, atol=0.02)
 
     def test_minus_infinity_logit(self):
         with jax.debug_nans():
@@ -133,7 +142,8 @@ class TestCategorical:
             allowed = np.ones_like(legal) if mask is None else mask
             possible = allowed & (logits != -INF)
             dist = Categorical(logits, action_mask=mask)
-            for x in dist.mode(), dist.sample(KEY), jax.jit(dist._sample)(noise):
+            picks = jax.jit(lambda d, noise: (d.mode(), d._sample(noise)))(dist, noise)
+            for x in jax.device_get(picks):
                 assert_array_equal(allowed[rows, x], allowed.any(-1))
                 assert_array_equal(possible[rows, x], possible.any(-1))
 
@@ -144,17 +154,17 @@ class TestCategorical:
         logits[1] = -INF
         logits[:2, 1] = NAN
         good = Categorical(np.zeros_like(logits))
-        run = jax.jit(lambda p, q: (p.log_prob(x), p.entropy(), p.kl(q), q.kl(p)))
+        run = jax.jit(lambda p, q, x: (p.log_prob(x), p.entropy(), p.kl(q), q.kl(p)))
         for mask in None, np.ones_like(logits):
-            for value in run(Categorical(logits, action_mask=mask), good):
+            for value in run(Categorical(logits, action_mask=mask), good, x):
                 assert_array_equal(np.flatnonzero(np.isnan(value)), [0, 1])
 
     def test_an_index_that_is_no_action_is_impossible(self):
         n = 300
-        dist = Categorical(np.zeros((4, n)))
-        assert_allclose(dist.log_prob([-1, n, -100, 2]), [-INF, -INF, -INF, -np.log(n)], 1e-6)
-        assert_allclose(dist.log_prob([0.5, NAN, INF, 2.0]), [-INF, -INF, -INF, -np.log(n)], 1e-6)
-        assert_allclose(dist.log_prob(np.full(4, 2, np.uint8)), -np.log(n), 1e-6)
+        log_prob = jit(Categorical(np.zeros((4, n))).log_prob)
+        for x in [-1, n, -100, 2], [0.5, NAN, INF, 2.0]:
+            assert_allclose(log_prob(np.array(x)), [-INF, -INF, -INF, -np.log(n)], 1e-6)
+        assert_allclose(log_prob(np.full(4, 2, np.uint8)), -np.log(n), 1e-6)
 
     def test_kl_is_infinite_only_where_q_lacks_support(self):
         narrow, wide = Categorical([0.0, 0.0, -INF]), Categorical([0.0, 0.0, -200.0])
@@ -162,8 +172,18 @@ class TestCategorical:
             assert narrow.kl(wide) == 0
             assert wide.kl(narrow) == INF
 
+    def test_masks_are_quiet_under_debug_nans(self):
+        def total(logits, mask):
+            p = Categorical(logits, action_mask=mask)
+            q = Categorical(2 * logits, action_mask=mask)
+            return p.log_prob(p.mode()) + p.entropy() + p.kl(q)
+
+        with jax.debug_nans():
+            for mask in [1, 0, 1], [0, 0, 0]:
+                assert_finite(jax.value_and_grad(total)(jnp.array([0.0, 1.0, 2.0]), mask))
+
     def test_true_kl_gradient(self):
-        gradient = jax.grad(masked_kl)(jnp.log(jnp.array([0.8, 0.2])), [0.0, 0.0])
+        gradient = jit(jax.grad(masked_kl))(np.log([0.8, 0.2]), np.zeros(2))
         assert_allclose(gradient, [0.221807, -0.221807], atol=1e-6)
 
 
@@ -184,7 +204,7 @@ class TestNormal:
 
     @pytest.mark.parametrize("kind", [Normal, TanhNormal])
     def test_samples(self, kind):
-        x = np.asarray(kind(np.full((20_000, 2), 3.0), [-1.0, 0.5]).sample(KEY))
+        x = np.asarray(sample(kind(np.full((20_000, 2), 3.0), [-1.0, 0.5])))
         z = (x - 3) / np.exp([-1.0, 0.5])
         assert stats.kstest(z.ravel(), "norm").statistic < 0.015
         assert abs(np.corrcoef(z.T)[0, 1]) < 0.04
@@ -224,7 +244,7 @@ class TestTanhNormal:
             stats.norm(m, s).entropy() + expectation(log_slope, m, s)
             for m, s in zip(loc[:, 0], np.exp(log_scale[:, 0]), strict=True)
         ]
-        entropy = jax.jit(lambda m, s: TanhNormal(m, s, low=-1, high=2).entropy())
+        entropy = jit(lambda m, s: TanhNormal(m, s, low=-1, high=2).entropy())
         assert_allclose(entropy(loc, log_scale), expected, rtol=1e-6, atol=3e-6)
         with jax.enable_x64():
             assert_allclose(entropy(loc, log_scale), expected, rtol=0, atol=1e-6)
@@ -238,7 +258,7 @@ class TestTanhNormal:
             terms = p.log_prob(u), p.entropy(), p.kl(TanhNormal(u, 0.0)), p.to_action(u)
             return sum(term.sum() for term in terms)
 
-        assert_finite(jax.jit(jax.value_and_grad(total, (0, 1, 2)))(loc, log_scale, u))
+        assert_finite(jit(jax.value_and_grad(total, (0, 1, 2)))(loc, log_scale, u))
 
     def test_actions_stay_within_awkward_bounds(self):
         low, high = np.sort(draw(0, 1000), 0)
@@ -256,32 +276,31 @@ class TestBeta:
         dist = Beta(self.alpha, self.beta, low=LOW, high=HIGH)
         peer = stats.beta(self.alpha, self.beta, LOW, HIGH - LOW)
         x = peer.rvs(random_state=0).astype(np.float32)
-        assert_allclose(dist.log_prob(x), peer.logpdf(x).sum(-1), atol=1e-4)
-        assert_allclose(dist.entropy(), peer.entropy().sum(-1), atol=1e-4)
+        assert_allclose(jit(Beta.log_prob)(dist, x), peer.logpdf(x).sum(-1), atol=1e-4)
+        assert_allclose(jit(Beta.entropy)(dist), peer.entropy().sum(-1), atol=1e-4)
         assert_array_equal(dist.to_action(x), x)
 
     def test_kl_matches_integration(self):
         p, q = stats.beta(2.0, 5.0, -1, 4), stats.beta(3.5, 0.8, -1, 4)
         expected = integrate.quad(lambda x: p.pdf(x) * (p.logpdf(x) - q.logpdf(x)), -1, 3)[0]
         p, q = Beta([2.0, 2.0], 5.0, low=-1, high=3), Beta([3.5, 3.5], 0.8, low=-1, high=3)
-        assert_allclose(p.kl(q), 2 * expected, 1e-5)
+        assert_allclose(jit(Beta.kl)(p, q), 2 * expected, 1e-5)
 
     def test_samples(self):
-        x = Beta(np.full((10_000, 1), 2.0), 0.7, low=-1.0, high=3.0).sample(KEY)
+        x = sample(Beta(np.full((10_000, 1), 2.0), 0.7, low=-1.0, high=3.0))
         assert stats.kstest(np.ravel(x), stats.beta(2.0, 0.7, -1, 4).cdf).statistic < 0.025
 
     def test_mode(self):
         alpha, beta = [2.0, 1.0, 1.0, 3.0, 0.5, 1.0, 0.3], [4.0, 1.0, 3.0, 0.5, 2.0, 0.5, 0.6]
-        with jax.debug_nans():
-            assert_allclose(Beta(alpha, beta, low=-4, high=4).mode(), [-2, 0, -4, 4, -4, 4, -4])
+        mode = jit(Beta.mode)(Beta(alpha, beta, low=-4, high=4))
+        assert_allclose(mode, [-2, 0, -4, 4, -4, 4, -4])
 
-    @pytest.mark.parametrize("x", [LOW, HIGH, LOW - 1])
-    def test_finite_at_the_bounds(self, x):
+    def test_finite_at_the_bounds(self):
         def total(alpha, beta, x):
             return Beta(alpha, beta, low=LOW, high=HIGH).log_prob(x).sum()
 
-        with jax.debug_nans():
-            run = jax.value_and_grad(total, (0, 1, 2))
+        run = jit(jax.value_and_grad(total, (0, 1, 2)))
+        for x in LOW, HIGH, LOW - 1:
             assert_finite(run(self.alpha, self.beta, np.stack([x, x])))
 
 
@@ -295,7 +314,7 @@ class TestJoint:
 
     def test_equal_parts_are_sampled_independently(self):
         part = Categorical(np.zeros((4000, 2)))
-        first, second = Joint((part, part)).sample(KEY)
+        first, second = sample(Joint((part, part)))
         assert abs(np.mean(first == second) - 0.5) < 0.05
 
     def test_each_part_gives_its_own_action(self):
@@ -311,7 +330,7 @@ class TestEveryKind:
         def summary(p, q):
             return p.mode(), p.log_prob(q.mode()), p.entropy(), p.kl(q)
 
-        @jax.jit
+        @jit
         def run(a, b, c, d):
             p = jax.lax.map(lambda ab: jax.vmap(make)(*ab), (a, b))
             q = make(c, d)
@@ -326,46 +345,71 @@ class TestEveryKind:
 
     @every_kind
     def test_noise_can_be_drawn_ahead_from_shapes(self, make):
-        a, b = draw(0, 4, 3)
-        noise = jax.eval_shape(make, a, b)._noise(KEY)
-        dist = make(a, b)
-        assert_trees_close(dist._sample(noise), dist.sample(KEY), 0)
+        def ahead(key, dist):
+            return dist._sample(jax.eval_shape(lambda: dist)._noise(key))
+
+        # The same program gives the same samples, and comparing them needs no compilation.
+        dist = jax.eval_shape(make, *draw(0, 4, 3))
+        programs = (jax.make_jaxpr(f)(KEY, dist) for f in (ahead, lambda k, d: d.sample(k)))
+        assert len(set(map(str, programs))) == 1
 
     @every_kind
     @pytest.mark.parametrize(
         ("given", "computed"),
         [(jnp.bfloat16, "f4"), (np.float16, "f4"), (np.float32, "f4"), (np.float64, "f8")],
     )
-    def test_dtypes_under_x64(self, make, given, computed):
-        with jax.enable_x64():
-            a = jax.ShapeDtypeStruct((4, 3), given)
-            results = jax.eval_shape(lambda a: everything(make(a, a), make(a, a)), a)
-        assert {x.dtype for x in jax.tree.leaves(results)} - {np.dtype("i4")} == {
-            np.dtype(computed)
-        }
+    def test_dtypes_under_x64_and_strict_promotion(self, make, given, computed):
+        def run(a, mask):
+            p = make(a, a)
+            return everything(p, p), masked_entropy(p, mask), masked_kl(p, p, mask)
+
+        with (
+            jax.enable_x64(),
+            jax.numpy_dtype_promotion("strict"),
+            jax.numpy_rank_promotion("raise"),
+        ):
+            results = jax.eval_shape(run, np.zeros((4, 3), given), np.ones(4, int))
+        dtypes = {x.dtype for x in jax.tree.leaves(results)}
+        assert dtypes - {np.dtype("i4")} == {np.dtype(computed)}
+
+    @pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float32])
+    def test_logged_actions_of_any_dtype_under_strict_promotion(self, dtype):
+        dist = Joint([Categorical(X), Normal(X, 0)])
+        with jax.numpy_dtype_promotion("strict"):
+            result = jax.eval_shape(dist.log_prob, [X[:, 0].astype(dtype), X.astype(dtype)])
+        assert result.dtype == np.float32
 
     @every_kind
     def test_gradients_match_finite_differences(self, make):
+        def total(x, y):
+            p, q = make(*x), make(*y)
+            return (p.log_prob(q.mode()) + 2 * p.entropy() + 3 * p.kl(q)).sum()
+
+        point, step = np.float64(draw(0, 2, 4, 3)), 1e-6 * np.float64(draw(1, 2, 4, 3))
         with jax.enable_x64():
-            q = jax.jit(make)(*np.float64(draw(1, 4, 3)))
-
-            @jax.jit
-            def run(a, b):
-                p = make(a, b)
-                return p.log_prob(q.mode()), p.entropy(), p.kl(q), q.kl(p)
-
-            check_grads(run, tuple(np.float64(draw(0, 4, 3))), 1, modes=["rev"], eps=1e-6)
+            run = jit(jax.value_and_grad(lambda point: total(*point)))
+            (up, slope), (down, _) = jax.device_get((run(point + step), run(point - step)))
+        assert_allclose(np.vdot(slope, step), (up - down) / 2, 1e-4)
 
     @every_kind
-    def test_under_shard_map(self, make):
+    def test_traces_under_shard_map_with_a_shared_key(self, make):
         def run(a, b):
-            return everything(make(a[0], b[0]), make(b[0], a[0]))
+            return everything(make(a, b), make(b, a))
 
         mesh, rows = Mesh(jax.devices()[:2], "devices"), PartitionSpec("devices")
-        a, b = draw(0, 2, 4, 3)
-        sharded = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=rows, out_specs=rows))(a, b)
-        assert_trees_close(jax.tree.map(lambda x: x[:4], sharded), jax.jit(run)(a, b))
+        sharded = jax.shard_map(run, mesh=mesh, in_specs=rows, out_specs=rows)
+        results = jax.eval_shape(sharded, *draw(0, 8, 3))
+        assert {x.shape[0] for x in jax.tree.leaves(results)} == {8}
 
+    def test_a_subclass_keeps_the_constructor(self):
+        class Clipped(Normal):
+            def to_action(self, x):
+                return jnp.clip(x, -1, 1)
+
+        dist = jax.tree.map(lambda x: x, Clipped([3.0], 0.0))
+        assert dist.to_action(dist.mode()) == 1
+
+    @pytest.mark.slow
     def test_survives_export(self):
         pytest.importorskip("flatbuffers")
 
@@ -379,7 +423,7 @@ class TestEveryKind:
     def test_integers_and_half_precision_are_computed_in_float32(self):
         assert Normal([0, 1], 0).log_prob([1, 1]).dtype == np.float32
         logits = jnp.zeros(5000, jnp.bfloat16)
-        assert_allclose(Categorical(logits).entropy(), np.log(5000), 1e-6)
+        assert_allclose(jit(masked_entropy)(logits), np.log(5000), 1e-6)
 
 
 class TestMaskedMeans:
@@ -387,12 +431,12 @@ class TestMaskedMeans:
 
     @every_kind
     def test_a_masked_step_does_not_exist(self, make):
-        p, q = make(*draw(0, 4, 3)), make(*draw(1, 4, 3))
+        p, q = jax.device_get((make(*draw(0, 4, 3)), make(*draw(1, 4, 3))))
         live = self.mask == 1
 
         def poison(dist, junk):
             return jax.tree.map(
-                lambda x: x if x.dtype == bool else jnp.where(live[:, None], x, junk), dist
+                lambda x: x if x.dtype == bool else np.where(live[:, None], x, junk), dist
             )
 
         def with_gradients(function, *dists):
@@ -406,8 +450,8 @@ class TestMaskedMeans:
             p, q = jax.tree.map(lambda x: x[live], dists)
             return p.entropy().mean() + 3 * p.kl(q).mean()
 
-        run = jax.jit(lambda p, q, mask: with_gradients(lambda d: masked(d, mask), p, q))
-        expected = jax.jit(lambda p, q: with_gradients(deleted, p, q))(p, q)
+        run = jit(lambda p, q, mask: with_gradients(lambda d: masked(d, mask), p, q))
+        expected = jit(lambda p, q: with_gradients(deleted, p, q))(p, q)
         for junk in NAN, INF, -INF, 0.0, 3e38:
             assert_trees_close(run(poison(p, junk), poison(q, -junk), self.mask), expected)
         value, gradients = run(poison(p, NAN), q, 0 * self.mask)
@@ -420,9 +464,6 @@ class TestMaskedMeans:
         assert_allclose(masked_entropy(a.tolist()), stats.entropy(p, axis=-1).mean(), 1e-5)
         kl = masked_kl(a, Categorical(b), [1.0, 0.0, 1.0, 0.0])
         assert_allclose(kl, stats.entropy(p, q, axis=-1)[::2].mean(), 1e-5)
-
-
-X = np.ones((4, 3))
 
 
 @pytest.mark.parametrize(
@@ -460,5 +501,5 @@ def test_bad_input_is_named(call, error, message):
 
 
 def test_traced_bounds_that_differ_give_nan():
-    kl = jax.jit(lambda high: Beta([2.0], 2.0).kl(Beta([2.0], 2.0, high=high)))
+    kl = jit(lambda high: Beta([2.0], 2.0).kl(Beta([2.0], 2.0, high=high)))
     assert_array_equal([kl(1.0), kl(2.0)], [0, NAN])

@@ -15,6 +15,9 @@ from rljax._core.records import PyTree, Record
 class Distribution(Record):
     """A pytree whose every leaf starts with the batch shape, so it can be mapped and indexed."""
 
+    # A subclass keeps its parent's constructor, which reads and checks the parameters.
+    _generate_init = False
+
     def sample(self, key: jax.Array) -> PyTree:
         """Draws one value for each batch element, in the form that `log_prob` takes."""
         return self._sample(self._noise(key))

@@ -8,10 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rljax._core import checks
-from rljax._core.distributions.base import (
-    Distribution,
-    as_parameters,
-)
+from rljax._core.distributions.base import Distribution, as_parameters
 
 
 class Categorical(Distribution):
@@ -62,7 +59,8 @@ class Categorical(Distribution):
         index = jnp.clip(x.astype(jnp.int32), 0, n - 1)
         logits = self._shifted_logits()
         chosen = jnp.take_along_axis(logits, index[..., None], -1, mode="clip")[..., 0]
-        return jnp.where(index == x, chosen, -jnp.inf) - jnp.log(_reduce(jnp.exp(logits)))
+        chosen = jnp.where(index.astype(x.dtype) == x, chosen, -jnp.inf)
+        return chosen - jnp.log(_reduce(jnp.exp(logits)))
 
     def entropy(self) -> jax.Array:
         """−Σ p log p, with 0 log 0 = 0. Has the batch shape."""
@@ -77,7 +75,7 @@ class Categorical(Distribution):
         p, ruled_out = jnp.exp(log_p), jnp.isneginf(log_q)
         counts = (p > 0) & ~ruled_out
         terms = p * (jnp.where(counts, log_p, 0) - jnp.where(counts, log_q, 0))
-        return _reduce(terms + jnp.where(ruled_out & ~jnp.isneginf(log_p), jnp.inf, 0))
+        return _reduce(terms + jnp.where(ruled_out & ~jnp.isneginf(log_p), jnp.inf, 0.0))
 
     def _noise(self, key: jax.Array) -> jax.Array:
         return jax.random.gumbel(key, self.logits.shape, self.logits.dtype)

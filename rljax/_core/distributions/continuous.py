@@ -177,7 +177,8 @@ class Beta(Distribution):
         """The density's peak: a bound unless both parameters pass 1, and the middle if flat."""
         up, down = jnp.maximum(self.alpha - 1, 0), jnp.maximum(self.beta - 1, 0)
         no_peak = up + down == 0
-        edge = jnp.where((self.alpha == 1) & (self.beta == 1), 0.5, self.alpha > self.beta)
+        flat = (self.alpha == 1) & (self.beta == 1)
+        edge = jnp.where(flat, 0.5, (self.alpha > self.beta).astype(up.dtype))
         return self._stretch(jnp.where(no_peak, edge, up / jnp.where(no_peak, 1, up + down)))
 
     def log_prob(self, x: Any) -> jax.Array:

@@ -54,6 +54,6 @@ def _live(name: str, dist: Any, mask: Any) -> Distribution:
 
     def fill(path: Any, leaf: jax.Array) -> jax.Array:
         # One is a valid value of every parameter, once the lower bound is below it.
-        return jnp.where(mask[..., None], leaf, path[-1].name != "low")
+        return jnp.where(mask[..., None], leaf, leaf.dtype.type(path[-1].name != "low"))
 
     return jax.tree.map_with_path(fill, dist)
