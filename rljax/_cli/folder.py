@@ -82,7 +82,9 @@ def read_config(folder: Path) -> tuple[str, Settings]:
             raise ValueError("it has no format version, so rljax did not write it")
         if table.count("").read("version", stored.pop("version")) > VERSION:
             raise ValueError(f"its format version is above {VERSION}; it needs a newer rljax")
-        command = table.Setting(str, "", table.BY_COMMAND).read("command", stored.pop("command", 0))
+        if "command" not in stored:
+            raise ValueError("it lacks command")
+        command = table.Setting(str, "", table.BY_COMMAND).read("command", stored.pop("command"))
         return command, table.read_stored(command, stored)
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON in UTF-8: {error}") from None

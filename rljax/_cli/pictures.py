@@ -57,7 +57,7 @@ def _draw_runs(folders: Sequence[Path], metric: str, out: Path) -> None:
         settings = {k: x for k, x in files.read_run(folder).items() if k not in _INCIDENTAL}
         _, members, runs = groups.setdefault(json.dumps(settings), (settings, [], []))
         members.append(folder)
-        runs.append(tables.read(folder / files.METRICS))
+        runs.append(tables.read(folder / files.METRICS, [metric]))
     every = [settings for settings, _, _ in groups.values()]
     differing = [k for k, x in every[0].items() if any(other.get(k, x) != x for other in every)]
     labels = []

@@ -14,6 +14,8 @@ import numpy as np
 from rljax._training.checkpoint import write_atomically
 
 Columns = dict[str, np.ndarray]
+# A line's number, its cells, and whether it lacks its line end.
+_Lines = Iterator[tuple[int, list[str], bool]]
 _FIRST = ("iteration", "steps", "episode_return", "episode_length", "num_episodes")
 
 
@@ -42,17 +44,24 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def read(path: Path, limit: int | None = None) -> Columns:
-    """Reads the file, or exactly its first `limit` iterations, also as a spreadsheet saves it."""
+def read(path: Path, metrics: Iterable[str], limit: int | None = None) -> Columns:
+    """Reads the counters and `metrics`, also from a file that a spreadsheet saved.
+
+    To resume, `limit` asks for exactly that many iterations, of a file with no other column.
+    """
+    names = list(dict.fromkeys((*_FIRST, *sorted({"num_steps", *metrics}))))
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        names, rows = _cells(text)
-        first, numbers = names.index("iteration"), _numbers(names, rows)
+        header, lines = _cells(path.read_text(encoding="utf-8-sig"))
+        if missing := [name for name in names if name not in header]:
+            there = ", ".join(filter(None, header))
+            raise ValueError(f"it has no column {missing[0]!r}; there are {there}")
+        if limit is not None and (extra := [name for name in header if name not in ("", *names)]):
+            raise ValueError(f"resuming would drop the column {extra[0]!r}; keep it in a copy")
+        rows = _numbers(header, names, lines)
         if limit is not None:
-            numbers = itertools.islice((row for row in numbers if not row[first] > limit), limit)
-        values = np.fromiter(numbers, np.dtype((float, (len(names),))))
-        values = values[np.argsort(values[:, first], kind="stable")]
-        columns = dict(zip(names, values.T, strict=True))
+            rows = itertools.islice((row for row in rows if not row[0] > limit), limit)
+        values = np.fromiter(rows, np.dtype((float, (len(names),))))
+        columns = dict(zip(names, values[np.argsort(values[:, 0])].T, strict=True))
         _check_rows(columns, len(values) if limit is None else limit)
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
@@ -72,64 +81,51 @@ def _encode(rows: Iterable[Iterable[str]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _cells(text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The header's names, and the numbered lines below it that hold anything."""
+def _cells(text: str) -> tuple[list[str], _Lines]:
+    """The header's names, and the lines below it."""
     lines = text.split("\n")
     for start, delimiter in itertools.product(range(min(len(lines), 20)), ",;\t"):
         reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        header = [name.strip() for name in next(reader)]
-        if {"iteration", "steps"} <= {name.lower() for name in header}:
+        # The names after `info/` are the environment's, and their case counts.
+        parts = (name.strip().partition("/") for name in next(reader))
+        header = [kind.lower() + slash + rest for kind, slash, rest in parts]
+        if {"iteration", "steps"} <= set(header):
             break
     else:
         raise ValueError("its first 20 lines hold no header with the columns iteration and steps")
-    kept = [i for i, name in enumerate(header) if name]
-    # The names after `info/` are the environment's, and their case counts.
-    parts = (header[i].partition("/") for i in kept)
-    names = [kind.lower() + slash + rest for kind, slash, rest in parts]
-    if len(set(names)) < len(names):
-        raise ValueError("its header names a column twice")
-
-    def rows() -> Iterator[tuple[int, list[str]]]:
-        for row in reader:
-            line, cells = start + reader.line_num, [row[i] for i in kept if i < len(row)]
-            filled = sum(bool(cell.strip()) for cell in row)
-            # A crash can cut the last line short, which then lacks its line end.
-            if not filled or (line == len(lines) and _is_torn(cells, len(names))):
-                continue
-            if not filled == len(cells) == len(names):
-                raise ValueError(f"line {line} has {filled} values for {len(names)} columns")
-            yield line, cells
-
-    return names, rows()
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise ValueError(f"its header names the column {twice[0]!r} twice")
+    numbered = ((start + reader.line_num, cells) for cells in reader if "".join(cells).strip())
+    return header, ((line, cells, line == len(lines)) for line, cells in numbered)
 
 
-def _is_torn(cells: list[str], width: int) -> bool:
-    return len(cells) < width or not _is_number(cells[-1])
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        float(cell)
-    except ValueError:
-        return False
-    return True
-
-
-def _numbers(names: list[str], rows: Iterator[tuple[int, list[str]]]) -> Iterator[list[float]]:
-    for line, cells in rows:
+def _numbers(header: list[str], names: list[str], lines: _Lines) -> Iterator[list[float]]:
+    named = [i for i, name in enumerate(header) if name]
+    places = {name: header.index(name) for name in names}
+    for line, cells, lacks_line_end in lines:
         try:
-            yield [float(cell) for cell in cells]
-        except ValueError:
-            name, cell = next(x for x in zip(names, cells, strict=True) if not _is_number(x[1]))
-            raise ValueError(
-                f"line {line}: {cell[:40]!r} in column {name} is not a plain number; save numbers "
-                "with a decimal point and no thousands separator"
-            ) from None
+            if len(cells) <= named[-1]:
+                raise ValueError(f"it has {len(cells)} values for {len(header)} columns")
+            if any(cell.strip() for i, cell in enumerate(cells) if i not in named):
+                raise ValueError("it has a value that is in no column")
+            yield [_number(name, cells[i]) for name, i in places.items()]
+        except ValueError as error:
+            # A crash can cut the last line short.
+            if not lacks_line_end:
+                raise ValueError(f"line {line}: {error}") from None
+
+
+def _number(name: str, cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        raise ValueError(
+            f"{cell[:40]!r} in column {name} is not a plain number, with a decimal point and no "
+            "thousands separator"
+        ) from None
 
 
 def _check_rows(columns: Columns, count: int) -> None:
-    if missing := [name for name in (*_FIRST, "num_steps") if name not in columns]:
-        raise ValueError(f"it has no column {', '.join(missing)}")
     iterations = columns["iteration"]
     wrong = np.flatnonzero(iterations != np.arange(1, len(iterations) + 1))
     if wrong.size and iterations[wrong[0]] == wrong[0]:

@@ -129,13 +129,10 @@ class _Run:
         """The rows up to the state. Later ones were written after its save, and will come again."""
         if self.state.iteration == 0:
             return self.no_rows
-        rows = tables.read(path, int(self.state.iteration))
-        if odd := sorted(rows.keys() ^ self.no_rows.keys()):
-            cause = "is none of the run's metrics" if odd[0] in rows else "is missing"
-            raise ValueError(f"{path}: the column {odd[0]!r} {cause}")
+        rows = tables.read(path, self.no_rows, int(self.state.iteration))
         if rows["steps"][-1] != self.state.steps:
             raise ValueError(f"{path} and {files.CHECKPOINT} disagree on the steps taken")
-        return {name: rows[name] for name in self.no_rows}
+        return rows
 
     def finish(self, folder: Path, history: Columns) -> None:
         """Trains to the budget, then evaluates and draws."""

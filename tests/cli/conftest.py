@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from rljax import _cli
-from rljax._cli import build
+from rljax._cli import build, pictures
 from rljax._cli.settings import NETWORK
 from tests.cli.tiny import TRAIN
 
@@ -68,7 +68,15 @@ def run(finished, tmp_path):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing takes longer than a tiny run does."""
-    monkeypatch.setattr(_cli.pictures, "draw_run", lambda folder: None)
+    monkeypatch.setattr(pictures, "draw_run", lambda folder: None)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of each picture that the command saves."""
+    axes, save = [], pictures._save
+    monkeypatch.setattr(pictures, "_save", lambda ax, *args: axes.append(ax) or save(ax, *args))
+    return axes
 
 
 @pytest.fixture(autouse=True)

@@ -148,11 +148,14 @@ def test_metrics_saved_by_a_spreadsheet_resume_the_same(cli, finished, tmp_path,
         (lambda text: text.replace(",", ";").replace(".", ","), "line 2.*decimal point"),
         (lambda text: text.replace("\n8,1024,", '\n8,"1,024",'), "line 9: '1,024'.*separator"),
         (lambda text: text.replace("\n8,1024,", "\n8,1.024,"), "iteration 8.*separator"),
-        (lambda text: text.replace("\n8,1024,", "\n8,,"), r"line 9 has \d+ values"),
+        (lambda text: text.replace("\n8,1024,", "\n8,,"), "line 9: '' in column steps"),
+        (lambda text: text.replace("\n8,1024,", "\n8,"), r"line 9: it has \d+ values"),
+        (lambda text: text.replace("\n8,1024,", "\n8,1,024,"), "line 9.*in no column"),
+        (lambda text: text.replace("\n", ",note\n"), "would drop the column 'note'"),
         (lambda text: text.replace("\n8,", "\n7,"), "iteration 7 has two rows"),
         (lambda text: text[: text.index("\n8,") + 1], "iteration 8 has no row"),
-        (lambda text: text.replace("entropy", "mine"), "'entropy' is missing"),
-        (lambda text: text.replace("entropy", "steps"), "a column twice"),
+        (lambda text: text.replace("entropy", "mine"), "no column 'entropy'"),
+        (lambda text: text.replace("entropy", "steps"), "'steps' twice"),
         (lambda text: text.encode("utf-16").decode("latin-1"), "not UTF-8"),
     ],
 )
@@ -169,7 +172,7 @@ def test_any_metric_name_and_number_passes_through_the_file(tmp_path):
     counts = dict.fromkeys(("episode_return", "episode_length", "num_episodes"), np.ones(4))
     columns = tables.to_columns(counts | {name: values, "num_steps": np.int32([2**30] * 4)}, 0, 0)
     tables.write(tmp_path / "metrics.csv", columns)
-    read = tables.read(tmp_path / "metrics.csv")
+    read = tables.read(tmp_path / "metrics.csv", [name])
     np.testing.assert_array_equal(np.float32(read[name]), values)
     assert read["steps"][-1] == 2**32
 

@@ -52,7 +52,7 @@ def test_the_folder_resumes_from_every_moment_of_a_run(cli, finished, tmp_path, 
 def test_a_torn_last_row_is_dropped(cli, run, tmp_path, tail):
     with (run / "metrics.csv").open("ab") as file:
         file.write(tail)
-    assert len(tables.read(run / "metrics.csv")["steps"]) == STEPS // BATCH
+    assert len(tables.read(run / "metrics.csv", ["loss"])["steps"]) == STEPS // BATCH
     cli("train", "--resume", run, "--steps", 2 * STEPS)
     cli(*TRAIN, "--steps", 2 * STEPS, "--out", "whole")
     assert outcome(run) == outcome(tmp_path / "whole")

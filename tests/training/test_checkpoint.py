@@ -12,7 +12,8 @@ import pytest
 import safetensors.numpy
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from rljax._training.checkpoint import load, save
+import rljax
+from rljax import load, save
 
 
 @pytest.fixture
@@ -195,10 +196,52 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.fixture(scope="module", params=["one device", "mesh"])
+def training(request):
+    """A trainer, its state part of the way through a run, and the first state of another run."""
+    env = rljax.envs.make("CartPole-v1")
+    trainer = rljax.Trainer(
+        env,
+        rljax.gru(env.action_space, hidden_sizes=(), carry_size=4, shared=True),
+        rollout_length=6,
+        normalize_obs=True,
+        normalize_rewards=True,
+        mesh=jax.make_mesh((4,), ("x",)) if request.param == "mesh" else None,
+    )
+    first, other = (
+        trainer.init(jax.random.key(n), rljax.VPG(learning_rate=rljax.anneal(0.1 / n, 0, 9)))
+        for n in (1, 2)
+    )
+    return trainer, trainer.run(first, 3)[0], other
+
+
+def assert_trains_on(trainer, loaded, state):
+    assert_identical(loaded, state)
+    for a, b in zip(jax.tree.leaves(loaded), jax.tree.leaves(state), strict=True):
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+    assert_identical(trainer.run(loaded, 3), trainer.run(state, 3))
+
+
+def test_a_loaded_trainer_state_trains_on_bit_for_bit(path, training):
+    trainer, state, other = training
+    save(path, state)
+    assert_trains_on(trainer, load(path, like=other), state)
+
+
+@pytest.mark.slow
+def test_a_trainer_state_passes_through_orbax(tmp_path, training):
+    orbax = pytest.importorskip("orbax.checkpoint")
+    trainer, state, other = training
+    with orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        assert_trains_on(trainer, checkpointer.restore(tmp_path / "state", other), state)
+
+
 WORKER = """
 import sys
 import jax, numpy as np, pytest, rljax
-from rljax._training.checkpoint import load, save
+from rljax import load, save
 from jax.sharding import NamedSharding, PartitionSpec as P
 
 address, index, path = sys.argv[1], int(sys.argv[2]), sys.argv[3]

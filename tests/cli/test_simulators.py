@@ -1,0 +1,78 @@
+"""The command on other libraries' environments, and on one that misbehaves."""
+
+import json
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+
+from tests.cli.tiny import BATCH, FLAGS, STEPS, read_csv, read_json, tensors
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+TRAIN = ("train", "gymnasium:Faulty-v0", *FLAGS, "--out", ".")
+
+
+class Faulty(CartPoleEnv):
+    """Prints as it starts. `faults` holds what is added to the next observations and rewards."""
+
+    faults = iter(())
+
+    def __init__(self):
+        print("Welcome to the simulator")
+        super().__init__()
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        to_obs, to_reward = next(Faulty.faults, (0, 0))
+        return obs + to_obs, reward + to_reward, *rest
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Faulty-v0", Faulty, max_episode_steps=20)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    yield
+    Faulty.faults = iter(())
+
+
+def test_a_host_run_resumes_and_evaluates(cli, tmp_path):
+    cli(*TRAIN, "--steps", 2 * BATCH)
+    cli("train", "--resume", ".", "--steps", 4 * BATCH)
+    steps = [row["steps"] for row in read_csv(tmp_path / "metrics.csv")]
+    assert steps == [BATCH, 2 * BATCH, 3 * BATCH, 4 * BATCH]
+    result = cli("evaluate", ".", "--json")
+    assert json.loads(result.out).items() <= read_json(tmp_path / "summary.json").items()
+    assert "Welcome" in result.err
+
+
+def test_one_bad_reward_is_a_warning_and_training_goes_on(cli, tmp_path):
+    Faulty.faults = iter([(0, 0)] * 3 * BATCH + [(0, np.nan)])
+    result = cli(*TRAIN)
+    skips = [row["skipped_updates"] for row in read_csv(tmp_path / "metrics.csv")]
+    assert (np.count_nonzero(skips), len(skips)) == (1, STEPS // BATCH)
+    assert f"warning: iteration {np.argmax(skips) + 1} skipped" in result.err
+    assert np.isfinite(read_json(tmp_path / "summary.json")["eval_return_mean"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "steps"), [((0, np.inf), "reward", 1e9), ((np.nan, 0), "observation", STEPS)]
+)
+def test_nothing_but_skips_stops_with_the_cause(cli, tmp_path, fault, cause, steps):
+    Faulty.faults = iter([(0, 0)] * 2 * BATCH + [fault] * 10**6)
+    result = cli(*TRAIN, "--steps", steps, status=1)
+    assert f"the environment gives a NaN or infinite {cause}" in result.err.splitlines()[-1]
+    for name, x in tensors(tmp_path).items():
+        if name.startswith(("params", "opt_state", "obs_stats", "reward_stats")):
+            assert np.isfinite(x).all(), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gymnax:Acrobot-v1", "envpool:CartPole-v1"])
+def test_other_libraries(cli, tmp_path, name):
+    pytest.importorskip(name.partition(":")[0])
+    cli("train", name, *FLAGS, "--out", ".")
+    cli("train", "--resume", ".", "--steps", 2 * STEPS)
+    # EnvPool spends steps on resets, and those do not count.
+    steps = json.loads(cli("evaluate", ".", "--json").out)["steps"]
+    assert 2 * STEPS - BATCH < steps == read_csv(tmp_path / "metrics.csv")[-1]["steps"] <= 2 * STEPS

@@ -1,0 +1,110 @@
+"""`rljax sweep`."""
+
+import signal
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from matplotlib.image import imread
+from scipy import stats
+
+from rljax._cli import console, pictures
+from tests.cli.tiny import BATCH, FLAGS, contents, read_csv, read_json
+
+SWEEP = ("sweep", "CartPole-v1", *FLAGS, "--num-seeds", 4)
+GRID = ("--learning-rate", 0, 0.01, "--gae-lambda", 0.9, 0.95)
+
+
+@pytest.fixture(autouse=True)
+def single_iterations(monkeypatch):
+    """Each length of chunk would compile a small program."""
+    monkeypatch.setattr(console, "_MAX_CHUNK", 1)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    monkeypatch.setattr(pictures, "draw_sweep", lambda *args: None)
+
+
+def test_a_sweep_ranks_writes_and_draws(cli, refused, tmp_path, drawn):
+    result = cli(*SWEEP, *GRID, "--steps", 60 * BATCH + 1, "--out", tmp_path)
+    assert "step/s" in result.err
+    assert contents(tmp_path).keys() == {
+        *(".lock", "config.json", "summary.json", "ranking.csv", "metrics.safetensors"),
+        *("curve.png", "heatmap.png"),
+    }
+    assert read_json(tmp_path / "config.json")["learning_rate"] == [0, 0.01]
+    assert read_json(tmp_path / "summary.json")["steps"] == 60 * BATCH
+
+    rows = read_csv(tmp_path / "ranking.csv")
+    assert [row["learning_rate"] for row in rows] == [0.01, 0.01, 0, 0]
+    metrics = safetensors.numpy.load_file(tmp_path / "metrics.safetensors")
+    assert metrics["episode_return"].shape == (4, 4, 60)
+    header, *lines = map(str.split, result.out.splitlines())
+    for row, line in zip(rows, lines, strict=True):
+        assert [float(x) for x in line] == pytest.approx([row[x] for x in header], rel=1e-4)
+        assert row["low"] <= row["iqm"] <= row["high"]
+    # Only without learning is an episode sure to end in the last tenth of every run.
+    late = [metrics[x][int(rows[-1]["index"]), :, -6:] for x in ("episode_return", "num_episodes")]
+    scores = np.average(late[0], weights=late[1], axis=-1)
+    assert rows[-1]["iqm"] == pytest.approx(stats.trim_mean(scores, 0.25))
+
+    curves, heatmap = drawn
+    labels = [text.get_text() for text in curves.get_legend().get_texts()]
+    assert labels == [
+        f"learning_rate={x['learning_rate']}, gae_lambda={x['gae_lambda']}" for x in rows
+    ]
+    assert curves.lines[0].get_ydata()[-1] > curves.lines[-1].get_ydata()[-1]
+    for row in rows:
+        cell = int(row["learning_rate"] == 0.01), int(row["gae_lambda"] == 0.95)
+        assert heatmap.images[0].get_array()[cell] == pytest.approx(row["iqm"])
+    assert all(imread(tmp_path / name).std() > 0 for name in ("curve.png", "heatmap.png"))
+    for argv in (["evaluate"], ["plot"], ["train", "--resume"]):
+        refused("holds a sweep", *argv, tmp_path)
+
+
+def test_a_diverging_setting_is_reported(cli, tmp_path):
+    result = cli(*SWEEP, "--learning-rate", 1e-3, 2e-3, 1e30, 3e-3, "--out", tmp_path)
+    assert "warning: 4 runs skipped updates" in result.err
+    rows = read_csv(tmp_path / "ranking.csv")
+    assert [row["learning_rate"] for row in rows if row["skipped_updates"]] == [1e30]
+    assert not (tmp_path / "heatmap.png").exists()
+
+
+def test_a_sweep_stops_when_every_run_diverges(cli, undrawn):
+    result = cli(*SWEEP, "--learning-rate", 1e30, 2e30, 3e30, 4e30, "--steps", 1e7, status=1)
+    assert "every run skips all its updates" in result.err
+
+
+def test_an_interrupted_sweep_keeps_its_ranking(cli, undrawn, tmp_path, monkeypatch):
+    advance = console.Progress.advance
+
+    def interrupt(*args):
+        advance(*args)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(console.Progress, "advance", interrupt)
+    result = cli(*SWEEP, *GRID, "--out", tmp_path, status=130)
+    assert f"the ranking is that after {BATCH} steps" in result.err
+    assert len(read_csv(tmp_path / "ranking.csv")) == 4
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--num-epochs", 1, 2], "--num-epochs takes one value.*a sweep for each value"),
+        (["--target-kl", "None", 0.1], "target_kl is None in one setting"),
+        (["--gamma", 0.9, 1.1], "gamma.*1.1"),
+        (["--value-coef", *range(101), "--entropy-coef", *range(100)], "10100 settings"),
+        (["--num-seeds", 1e9], "GiB of memory"),
+        (["--steps", 1e15], "GiB of memory"),
+        (["--tensorboard"], "sweep has no flag --tensorboard"),
+    ],
+)
+def test_a_bad_sweep_is_refused(refused, tmp_path, argv, message):
+    refused(message, *SWEEP, *argv)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_host_environment_is_refused(refused):
+    refused("needs a pure JAX environment", "sweep", "gymnasium:CartPole-v1", *FLAGS)
