@@ -16,7 +16,7 @@ from rljax._core.checks import is_traced
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat
 from rljax._training.episodes import episode_metrics
-from rljax._training.policy import Policy
+from rljax._training.policy import Policy, with_noise
 from rljax._training.rollout import transition
 from rljax._training.state import Actors
 from rljax.envs._protocol import HostEnv, Simulator, TimeStep
@@ -152,13 +152,11 @@ def _act(
 def _draw_noise(
     policy: Policy, key: jax.Array, weights: PyTree, obs: PyTree, carry: PyTree, length: int
 ) -> PyTree:
-    first, _ = policy.distribution(weights, obs, carry)
-    return jax.vmap(getattr(first, "_noise", lambda key: key))(jax.random.split(key, length))
+    return policy.noise(jax.random.split(key, length), weights, obs, carry)
 
 
 def _with_noise(noise: PyTree, t: jax.Array, distribution: Any) -> PyTree:
-    sample = getattr(distribution, "_sample", distribution.sample)
-    return sample(jax.tree.map(lambda x: x[t], noise))
+    return with_noise(distribution, jax.tree.map(lambda x: x[t], noise))
 
 
 def _fresh(key: jax.Array, t: jax.Array, distribution: Any) -> PyTree:

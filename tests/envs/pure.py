@@ -1,0 +1,30 @@
+"""Ways to drive a pure environment in a test."""
+
+import jax
+import numpy as np
+
+from rljax.envs._spaces import random_action
+
+KEY = jax.random.key(0)
+
+
+def episode(env, policy, key=KEY):
+    """The steps of one episode, stacked."""
+    step, steps = jax.jit(env.step), []
+    env_state, obs = jax.jit(env.reset)(key)
+    while not steps or not (steps[-1].terminated | steps[-1].truncated):
+        env_state, timestep = step(key, env_state, policy(obs))
+        obs = timestep.obs
+        steps.append(timestep)
+    return jax.tree.map(lambda *xs: np.stack(xs), *steps)
+
+
+def assert_steady_types(env):
+    """Reset and step agree, down to weak types, and no feature is an integer. Nothing compiles."""
+    start = jax.eval_shape(env.reset, KEY)
+    action = random_action(np.random.default_rng(0), env.action_space, None)
+    env_state, timestep = jax.eval_shape(env.step, KEY, start[0], action)
+    assert jax.tree.flatten(start) == jax.tree.flatten((env_state, timestep.obs))
+    for path, x in jax.tree.leaves_with_path(timestep.obs):
+        assert x.dtype == (bool if "action_mask" in jax.tree_util.keystr(path) else np.float32)
+    assert all(x.shape == () for x in jax.tree.leaves(timestep.replace(obs=None)))
