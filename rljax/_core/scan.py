@@ -1,6 +1,5 @@
 """The one recurrence behind every return: a discounted sum, backwards in time."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -35,11 +34,13 @@ def reverse_scan(
     mask: jax.Array | None = None,
     axis: int = 0,
     method: str = "auto",
+    stop_gradient: bool = False,
 ) -> jax.Array:
     """`y[t] = x[t] + decay[t] * y[t + 1]`, or `x[t]` alone at a cut and at the last step.
 
     `x` is a float array, and the rest have its shape; `decay` may be a scalar, and may pass 1.
-    Where `mask` is false, `x` and `cut` must be 0, and `y[t]` is `y[t + 1]`.
+    Where `mask` is false, `x` and `cut` must be 0, and `y[t]` is `y[t + 1]`. With
+    `stop_gradient` the result is a constant, which "auto" computes faster on a CPU.
     """
     check_choice("method", method, ("auto", "scan", "parallel"))
     axis = check_time_axis(axis, x.shape)
@@ -51,10 +52,11 @@ def reverse_scan(
         decay = jnp.where(cut, 0, decay)
     # Inside shard_map, the running sum varies over every mesh axis that any input varies over.
     x = x + jnp.zeros_like(decay) + jnp.zeros_like(cut, x.dtype)
-    steps = Span(x, decay, cut)
+    steps = lax.stop_gradient(Span(x, decay, cut)) if stop_gradient else Span(x, decay, cut)
     if method == "auto":
+        on_cpu = _in_place if stop_gradient else _sequential
         return lax.platform_dependent(
-            steps, cpu=lambda s: _on_cpu(s, axis), default=lambda s: _parallel(s, axis)
+            steps, cpu=lambda s: on_cpu(s, axis), default=lambda s: _parallel(s, axis)
         )
     return _sequential(steps, axis) if method == "scan" else _parallel(steps, axis)
 
@@ -76,15 +78,9 @@ def _parallel(steps: Span, axis: int) -> jax.Array:
     return spans.total
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _on_cpu(steps: Span, axis: int) -> jax.Array:
+def _in_place(steps: Span, axis: int) -> jax.Array:
     mesh = jax.typeof(steps.total).sharding.mesh
     # The tiles reshape the batch, which an array that is spread over a mesh may not allow.
     if steps.total.size and (mesh.empty or mesh.are_all_axes_manual):
         return scan_in_place(*steps, axis)
     return _sequential(steps, axis)
-
-
-@_on_cpu.defjvp
-def _on_cpu_jvp(axis: int, primals: tuple[Span], tangents: tuple[Span]) -> tuple[jax.Array, ...]:
-    return jax.jvp(lambda steps: _sequential(steps, axis), primals, tangents)

@@ -43,20 +43,21 @@ def _scan_tiles(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> ja
     count = math.prod(shape) // length
     # A tile takes every few sequences, not neighbours, so a batch that jit shards stays sharded.
     if axis == 0:
-        tiles = 2 if count in range(34, 65, 2) else 1
-        flat, size = (length, count // tiles, tiles), (1, count // tiles, 1)
+        order, width = ("time", "lane", "tile"), count // 2 if count in range(34, 65, 2) else count
     else:
-        width = max(n for n in range(1, 9) if count % n == 0)
-        tiles = count // width
-        flat, size = (width, tiles, length), (width, 1, 1)
-    x, decay, cut = (a.reshape(flat) if a.ndim else a for a in (x, decay, cut))
+        order, width = ("lane", "tile", "time"), max(n for n in range(1, 9) if count % n == 0)
+    sizes = {"time": length, "lane": width, "tile": count // width}
+    # XLA would copy the array to change the layout of an axis of size 1.
+    axes = [name for name in order if sizes[name] > 1]
+    size = [width if name == "lane" else 1 for name in axes]
+    x, decay, cut = (a.reshape([sizes[n] for n in axes]) if a.ndim else a for a in (x, decay, cut))
 
     def scan_tile(tile: jax.Array, y: jax.Array) -> jax.Array:
         def step(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             y, later = carry
-            t = length - 1 - i
+            corner = {"time": length - 1 - i, "lane": 0, "tile": tile}
             # Unsigned, so that no step checks for a negative index.
-            start = [jnp.uint32(n) for n in ((0, tile, t) if axis else (t, 0, tile))]
+            start = [jnp.uint32(corner[name]) for name in axes]
             x_t, decay_t, cut_t = (
                 lax.dynamic_slice(a, start, size) if a.ndim else a for a in (y, decay, cut)
             )
@@ -65,4 +66,4 @@ def _scan_tiles(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> ja
 
         return lax.fori_loop(0, length, step, (y, jnp.zeros_like(y, shape=size)))[0]
 
-    return lax.fori_loop(0, tiles, scan_tile, x).reshape(shape)
+    return lax.fori_loop(0, sizes["tile"], scan_tile, x).reshape(shape)

@@ -87,7 +87,9 @@ def segment_decays(ends: ArrayLike, *, decay: ArrayLike, axis: int = 0) -> jax.A
         >>> print(rljax.segment_decays([0, 1, 0, 0, 1, 0], decay=0.5))
         [1.   0.5  1.   0.5  0.25 1.  ]
     """
-    return lax.pow(jnp.broadcast_to(decay, ends.shape), segment_positions(ends, axis=axis))
+    positions = segment_positions(ends, axis=axis).astype(decay.dtype)
+    # 0 ** 0 is kept out of the power, whose gradient there is NaN.
+    return jnp.where(positions == 0, 1, decay ** jnp.maximum(positions, 1))
 
 
 def _add_into(slots: jax.Array, x: jax.Array, axis: int) -> jax.Array:

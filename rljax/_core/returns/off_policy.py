@@ -59,7 +59,15 @@ def vtrace(
     ends = any_end(terminated, truncated) | last_live(rewards, mask, axis)
     decay = jnp.where(ends, 0, trace_decay(gamma, lambda_, ends))
     rho, c, pg_rho = (_capped_ratios(log_ratios, cap) for cap in (max_rho, max_c, max_pg_rho))
-    sums = reverse_scan(rho * errors, decay * c, ends, mask=mask, axis=axis, method=method)
+    sums = reverse_scan(
+        rho * errors,
+        decay * c,
+        ends,
+        mask=mask,
+        axis=axis,
+        method=method,
+        stop_gradient=stop_gradient,
+    )
     advantages = pg_rho * Span(errors, decay, ends).apply(following(sums, mask, axis))
     return constant(Estimate(advantages, live_only(sums, mask) + values), stop_gradient)
 

@@ -63,7 +63,13 @@ def gae(
     errors = one_step_returns(rewards, next_values, gamma, terminated) - values
     ends = any_end(terminated, truncated)
     sums = reverse_scan(
-        errors, trace_decay(gamma, lambda_, ends), ends, mask=mask, axis=axis, method=method
+        errors,
+        trace_decay(gamma, lambda_, ends),
+        ends,
+        mask=mask,
+        axis=axis,
+        method=method,
+        stop_gradient=stop_gradient,
     )
     advantages = live_only(sums, mask)
     return constant(Estimate(advantages, advantages + values), stop_gradient)
@@ -99,7 +105,9 @@ def discounted_returns(
     if next_values is not None:
         ends |= last_live(rewards, mask, axis)
         rewards = one_step_returns(rewards, next_values, gamma, terminated | ~ends)
-    sums = reverse_scan(rewards, gamma, ends, mask=mask, axis=axis, method=method)
+    sums = reverse_scan(
+        rewards, gamma, ends, mask=mask, axis=axis, method=method, stop_gradient=stop_gradient
+    )
     return constant(live_only(sums, mask), stop_gradient)
 
 
@@ -136,6 +144,12 @@ def lambda_returns(
         rewards, weights * jnp.where(terminated, 0, next_values), gamma, terminated
     )
     sums = reverse_scan(
-        x, trace_decay(gamma, lambda_, ends), ends, mask=mask, axis=axis, method=method
+        x,
+        trace_decay(gamma, lambda_, ends),
+        ends,
+        mask=mask,
+        axis=axis,
+        method=method,
+        stop_gradient=stop_gradient,
     )
     return constant(live_only(sums, mask), stop_gradient)

@@ -35,8 +35,8 @@ def discounted_cumsum(
         ends: `[T, ...]`, true at an episode's last step.
         mask: `[T, ...]`, false at steps that do not exist.
         axis: the time axis.
-        method: `"scan"` (step by step), `"parallel"` (log depth) or `"auto"` (step by step
-            in place on a CPU, parallel elsewhere).
+        method: `"scan"` (step by step), `"parallel"` (log depth) or `"auto"` (step by step on
+            a CPU, parallel elsewhere).
 
     Returns:
         `[T, ...]`, 0 under the mask.
