@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from rljax._agents import cpu_gradients
 from rljax._core.records import PyTree
 
 Layer = dict[str, jax.Array]
@@ -18,6 +19,10 @@ class Kernel:
     shape: tuple[int, ...]
     gain: float
 
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return math.prod(self.shape[:-1]), self.shape[-1]
+
 
 def layer(*shape: int, gain: float = math.sqrt(2)) -> PyTree:
     """The plan of a layer whose kernel has `shape`, outputs last."""
@@ -27,29 +32,31 @@ def layer(*shape: int, gain: float = math.sqrt(2)) -> PyTree:
 def initialize(key: jax.Array, plan: PyTree) -> PyTree:
     """Replaces each `Kernel` in `plan` with a scaled, random orthogonal matrix."""
     leaves, structure = jax.tree.flatten(plan)
-    sizes = [math.prod(x.shape) if isinstance(x, Kernel) else 0 for x in leaves]
-    # One draw for all layers: each further one would cost as much again to compile.
-    noise, start = jax.random.normal(key, (sum(sizes),), jnp.float32), 0
-    for i, (x, size) in enumerate(zip(leaves, sizes, strict=True)):
-        if isinstance(x, Kernel):
-            matrix = noise[start : start + size].reshape(-1, x.shape[-1])
-            leaves[i], start = x.gain * orthonormalize(matrix).reshape(x.shape), start + size
+    shapes = {i: x.matrix for i, x in enumerate(leaves) if isinstance(x, Kernel)}
+    # Matrices with the same longer side are made together, which compiles far sooner.
+    sides = sorted({max(shape) for shape in shapes.values()})
+    for side, own_key in zip(sides, jax.random.split(key, len(sides)) if sides[1:] else [key], strict=True):
+        group = {i: shape for i, shape in shapes.items() if max(shape) == side}
+        size = (len(group), max(map(min, group.values())), side)
+        noise = jax.random.normal(own_key, size, jnp.float32)
+        for (i, shape), rows in zip(group.items(), jax.vmap(orthonormalize)(noise), strict=True):
+            matrix = rows[: shape[0]] if shape[1] == side else rows[: shape[1]].T
+            leaves[i] = leaves[i].gain * matrix.reshape(leaves[i].shape)
     return jax.tree.unflatten(structure, leaves)
 
 
-def orthonormalize(matrix: jax.Array) -> jax.Array:
-    """Gram-Schmidt along the shorter axis. LAPACK's QR can deadlock under `vmap`."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthonormalize(matrix.T).T
+def orthonormalize(rows: jax.Array) -> jax.Array:
+    """Gram-Schmidt on the rows of a wide matrix. LAPACK's QR can deadlock under `vmap`."""
 
     def step(turn: jax.Array, rows: jax.Array) -> jax.Array:
-        # Each row has two turns; the second removes what rounding left of the earlier rows.
-        i = turn // 2
-        overlap = jnp.where(jnp.arange(len(rows)) < i, (rows * rows[i][None]).sum(1), 0)
-        row = rows[i] - (rows * overlap[:, None]).sum(0)
-        return jax.lax.dynamic_update_index_in_dim(rows, row * jax.lax.rsqrt((row**2).sum()), i, 0)
+        i = turn % len(rows)
+        overlap = (rows * rows[i][None]).sum(1, keepdims=True)
+        index, square = jnp.arange(len(rows))[:, None], overlap[i][None]
+        rows = rows - jnp.where(index > i, overlap / square, 0) * rows[i][None]
+        return jnp.where(index == i, rows * jax.lax.rsqrt(square), rows)
 
-    return jax.lax.fori_loop(0, 2 * len(matrix), step, matrix)
+    # The second pass removes what rounding left of the first.
+    return jax.lax.fori_loop(0, 2 * len(rows), step, rows)
 
 
 def as_features(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
@@ -60,16 +67,16 @@ def as_features(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 def dense(params: Layer, x: jax.Array) -> jax.Array:
     """`[inputs] -> [outputs]`, computed in the dtype of `x`."""
-    return x @ params["kernel"].astype(x.dtype) + params["bias"].astype(x.dtype)
+    product = cpu_gradients.matmul if jax.default_backend() == "cpu" else jnp.matmul
+    return product(x, params["kernel"].astype(x.dtype)) + params["bias"].astype(x.dtype)
 
 
 def convolve(params: Layer, image: jax.Array, stride: int) -> jax.Array:
     """`[H, W, C] -> [H', W', C']`, without padding."""
     kernel, bias = params["kernel"].astype(image.dtype), params["bias"].astype(image.dtype)
-    out = jax.lax.conv_general_dilated(
-        image[None], kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-    return out[0] + bias[None, None]
+    on_cpu = jax.default_backend() == "cpu"
+    product = cpu_gradients.convolution if on_cpu else cpu_gradients.plain_convolution
+    return product(image, kernel, stride) + bias[None, None]
 
 
 def gru_cell(params: dict[str, Layer], x: jax.Array, carry: jax.Array) -> jax.Array:

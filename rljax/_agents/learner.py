@@ -138,8 +138,7 @@ class Learner:
         """Runs the epochs. Also returns whether any minibatch was applied."""
         optimizer = optax.with_extra_args_support(algorithm.optimizer(algorithm.learning_rate))
         target_kl = getattr(algorithm, "target_kl", None)
-        keys = jax.random.split(key, 1 + algorithm.num_epochs * algorithm.num_minibatches)
-        batch, indices, advantages = self._split(keys[0], algorithm, batch)
+        batch, plan = self._split(key, algorithm, batch)
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
             params, opt_state, stopped = carry
@@ -150,14 +149,15 @@ class Learner:
             evaluate = partial(self._gradient, algorithm, key, minibatch)
             grads, metrics, count = evaluate(params)
 
-            metrics["grad_norm"] = norm = optax.tree.norm(ravel_pytree(grads)[0])
+            flat, unravel = ravel_pytree(grads)
+            metrics["grad_norm"] = norm = optax.tree.norm(flat)
             finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(norm)
             skipped = ~finite & ~stopped
             if target_kl is not None:
                 stopped |= metrics["approx_kl"] > 1.5 * target_kl
             if (limit := algorithm.max_grad_norm) is not None:
                 scale = jnp.where(norm > limit, limit / jnp.maximum(norm, 1e-30), 1)
-                grads = jax.tree.map(lambda g: g * scale.astype(g.dtype), grads)
+                grads = unravel(flat * scale)
             # The extra arguments serve Optax's line searches and plateau schedules.
             updates, new_opt_state = optimizer.update(
                 grads,
@@ -173,16 +173,14 @@ class Learner:
             return carry, (metrics, jnp.where(applied, count, 0), skipped)
 
         carry = state.params, state.opt_state, jnp.zeros_like(state.iteration, bool)
-        carry, (metrics, counts, skipped) = jax.lax.scan(
-            step, carry, (keys[1:], indices, advantages)
-        )
+        carry, (metrics, counts, skipped) = jax.lax.scan(step, carry, plan)
         weights = counts / jnp.maximum(counts.sum(), 1)
         metrics = {k: jnp.where(counts > 0, x * weights, 0).sum() for k, x in metrics.items()}
         metrics["skipped_updates"] = skipped.sum(dtype=jnp.int32)
         return state.replace(params=carry[0], opt_state=carry[1]), metrics, counts.any()
 
-    def _split(self, key: jax.Array, algorithm: Algorithm, batch: Batch) -> tuple[Batch, Any, Any]:
-        """Returns the batch, each minibatch's indices in it and, if they differ, its advantages."""
+    def _split(self, key: jax.Array, algorithm: Algorithm, batch: Batch) -> tuple[Batch, Any]:
+        """Returns the batch, and each minibatch's key, indices and, if they differ, advantages."""
         (length, width), count = batch.reward.shape, algorithm.num_minibatches
         if isinstance(self._network, Network):
             batch = merge_axes(batch)
@@ -198,17 +196,14 @@ class Learner:
         per_minibatch = algorithm.normalize_advantages == "minibatch"
         standardize = partial(standardized, algorithm, axis_name=self._axis_name)
         if count == 1:
-            return (
-                batch.replace(advantage=standardize(batch)) if per_minibatch else batch,
-                None,
-                None,
-            )
-        indices = shuffle(key, size, algorithm.num_epochs, count)
+            batch = batch.replace(advantage=standardize(batch)) if per_minibatch else batch
+            return batch, (jax.random.split(key, algorithm.num_epochs), None, None)
+        keys, indices = shuffle(key, size, algorithm.num_epochs, count)
         # All at once, so that devices exchange the statistics once and not at every step.
         advantages = (
             jax.vmap(lambda i: standardize(take(batch, i)))(indices) if per_minibatch else None
         )
-        return batch, indices, advantages
+        return batch, (keys, indices, advantages)
 
     def _gradient(
         self, algorithm: Algorithm, key: jax.Array, batch: Batch, params: PyTree

@@ -10,21 +10,26 @@ from rljax._core.segments import segment_ids, segment_sum
 from rljax._core.trees import AxisName
 
 
-def shuffle(key: jax.Array, size: int, num_epochs: int, num_minibatches: int) -> jax.Array:
-    """Indices `[num_epochs * num_minibatches, n]`; `size` stands for padding.
+def shuffle(
+    key: jax.Array, size: int, num_epochs: int, num_minibatches: int
+) -> tuple[jax.Array, jax.Array]:
+    """A key and `n` indices for each of `num_epochs * num_minibatches`; `size` stands for padding.
 
     The samples are laid out in `num_minibatches` rows and each column is rotated at random. Every
     sample then lands in one minibatch an epoch, each as likely as another, with no sort.
     """
     columns = -(-size // num_minibatches)
-    bits = jax.random.bits(key, (num_epochs * columns,), jnp.uint32)
-    turns = (bits >> 2).astype(jnp.int32).reshape(num_epochs, 1, columns)
+    # One draw serves both, since each further one costs a tenth of a second to compile.
+    keys = jax.random.split(key, num_epochs * (num_minibatches + columns))
+    keys, bits = keys[: -num_epochs * columns], jax.random.key_data(keys[-num_epochs * columns :])
+    turns = (bits[:, 0] >> 2).astype(jnp.int32).reshape(num_epochs, 1, columns)
     row = (turns + jnp.arange(num_minibatches)[None, :, None]) % num_minibatches
     column = jnp.arange(columns)[None, None]
     # The rows from `full` on lack their last sample, so no minibatch lacks more than one.
     full = size - (columns - 1) * num_minibatches
     indices = row * (columns - 1) + jnp.minimum(row, full) + column
-    return jnp.where((row >= full) & (column == columns - 1), size, indices).reshape(-1, columns)
+    indices = jnp.where((row >= full) & (column == columns - 1), size, indices)
+    return keys, indices.reshape(-1, columns)
 
 
 def take(batch: Batch, indices: jax.Array) -> Batch:

@@ -1,5 +1,6 @@
 """metrics.csv: one row an iteration."""
 
+import collections
 import contextlib
 import csv
 import io
@@ -93,18 +94,18 @@ def _cells(text: str) -> tuple[list[str], _Lines]:
             break
     else:
         raise ValueError("its first 20 lines hold no header with the columns iteration and steps")
-    if twice := [name for name in header if name and header.count(name) > 1]:
+    if twice := [name for name, uses in collections.Counter(header).items() if name and uses > 1]:
         raise ValueError(f"its header names the column {twice[0]!r} twice")
     numbered = ((start + reader.line_num, cells) for cells in reader if "".join(cells).strip())
     return header, ((line, cells, line == len(lines)) for line, cells in numbered)
 
 
 def _numbers(header: list[str], names: list[str], lines: _Lines) -> Iterator[list[float]]:
-    named = [i for i, name in enumerate(header) if name]
+    named = {i for i, name in enumerate(header) if name}
     places = {name: header.index(name) for name in names}
     for line, cells, lacks_line_end in lines:
         try:
-            if len(cells) <= named[-1]:
+            if len(cells) <= max(named):
                 raise ValueError(f"it has {len(cells)} values for {len(header)} columns")
             if any(cell.strip() for i, cell in enumerate(cells) if i not in named):
                 raise ValueError("it has a value that is in no column")

@@ -1,19 +1,22 @@
-"""XLA's CPU runtime, set up for small networks."""
+"""XLA's CPU runtime and compiler, set up for small networks."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
-from rljax._core.checks import check_int
+from rljax._core.checks import check_int, is_traced
 
 
 def configure_cpu(num_devices: int | None = None) -> None:
-    """Host-only, before JAX starts: makes single-threaded CPU devices, by default one a core.
+    """Host-only, before JAX starts: makes CPU devices with a thread each, by default one a core.
 
     By default XLA has one CPU device and hands each operation to a pool of threads, which for
-    small networks costs more than it gains. After this call a lone run stays on one core, and a
-    sweep or a mesh uses them all. Accelerators are not affected. A `PJRT_NPROC` (XLA's pool size)
-    that is already in the environment is kept.
+    small networks costs more than it gains. Call `configure_cpu()` for a sweep or a mesh, and
+    `configure_cpu(1)` for a lone run: XLA's pool never has fewer threads than devices, and an idle
+    one is handed work. Accelerators are not affected. A `PJRT_NPROC` (the pool's size) that is
+    already in the environment is kept.
 
     Example:
         >>> import subprocess, sys
@@ -34,3 +37,19 @@ def configure_cpu(num_devices: int | None = None) -> None:
             "before importing a package that makes one, such as gymnax or Jumanji"
         ) from None
     os.environ.setdefault("PJRT_NPROC", "1")
+    if num_devices == 1:
+        # Nothing can overlap, and a host environment would pay for a change of thread each step.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit`. On a CPU it skips LLVM's last optimisations, which only cost time to compile."""
+    plain = jax.jit(function)
+    quick = jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
+
+    def call(*args: Any) -> Any:
+        # Only an outermost jit may have options. Inside another, even a constant is traced.
+        outermost = not is_traced((args, jax.device_put(0)))
+        return (quick if outermost and jax.default_backend() == "cpu" else plain)(*args)
+
+    return call

@@ -33,10 +33,17 @@ class Policy:
     ) -> tuple[PyTree, PyTree, PyTree]:
         """Returns what `pick` drew from the distribution, the action made of it, and the carry."""
         distribution, carry = self.distribution(weights, obs, carry)
-        _check_fit(self.action_space, distribution)
         sample = pick(distribution)
-        action = jax.vmap(partial(fit_to_space, self.action_space))(distribution.to_action(sample))
-        return sample, action, carry
+        return sample, self.to_action(distribution, sample), carry
+
+    def to_action(self, distribution: Any, sample: PyTree) -> PyTree:
+        _check_fit(self.action_space, distribution)
+        return jax.vmap(partial(fit_to_space, self.action_space))(distribution.to_action(sample))
+
+    def noise(self, keys: jax.Array, weights: PyTree, obs: PyTree, carry: PyTree) -> PyTree:
+        """The randomness of one step for each key. Of the other arguments, only shapes count."""
+        first, _ = self.distribution(weights, obs, carry)
+        return jax.vmap(getattr(first, "_noise", lambda key: key))(keys)
 
     def standalone(self, normalize: bool) -> AnyNetwork:
         """A network of raw observations. If `normalize`, its parameters include the statistics."""
@@ -55,6 +62,11 @@ class Policy:
             return distribution, *rest
 
         return dataclasses.replace(network, init=init, apply=apply)
+
+
+def with_noise(distribution: Any, noise: PyTree) -> PyTree:
+    """A sample, from one step of `Policy.noise`. A user's own distribution gets a key."""
+    return getattr(distribution, "_sample", distribution.sample)(noise)
 
 
 def picker(key: jax.Array, greedy: bool) -> Callable[[Any], PyTree]:

@@ -12,7 +12,7 @@ from rljax._core.records import PyTree
 from rljax._core.spaces import Discrete
 from rljax._core.trees import repeat, select, strong
 from rljax._training.episodes import episode_metrics
-from rljax._training.policy import Policy, picker
+from rljax._training.policy import Policy, picker, with_noise
 from rljax._training.resets import plan_resets
 from rljax._training.state import Actors
 from rljax.envs._protocol import Env, TimeStep
@@ -59,24 +59,25 @@ class PureRunner:
     ) -> tuple[Actors, Trajectory]:
         """Takes `length` steps. The trajectory has raw observations, and `info` as its extras."""
         # Random numbers are far cheaper in one large draw than in a small one at each step.
-        keys = jax.random.split(key, (3, length, len(actors.episode_step)))
-        first, _ = self.policy.distribution(weights, actors.obs, actors.carry)
-        noise = jax.vmap(getattr(first, "_noise", lambda key: key))(keys[0, :, 0])
-        resets, reset_ended = plan_resets(self.reset, keys[1])
+        size = len(actors.episode_step)
+        keys = jax.random.split(key, length * (1 + 2 * size))
+        reset_keys, step_keys = keys[length:].reshape(2, length, size)
+        noise = self.policy.noise(keys[:length], weights, actors.obs, actors.carry)
+        resets, reset_ended = plan_resets(self.reset, reset_keys)
 
         def step(actors: Actors, inputs: Any) -> tuple[Actors, Trajectory]:
             noise, resets, keys = inputs
-            sample, action, carry = self.policy.act(
-                weights, actors.obs, actors.carry, lambda d: getattr(d, "_sample", d.sample)(noise)
-            )
+            distribution, carry = self.policy.distribution(weights, actors.obs, actors.carry)
+            sample = with_noise(distribution, noise)
+            action = self.policy.to_action(distribution, sample)
             env_state, result = jax.vmap(self.step)(keys, actors.env_state, action)
             ended = result.terminated | result.truncated
             env_state, obs = reset_ended(resets, ended, (env_state, result.obs))
             carry = reset_carry(self.policy.network, carry, ended)
-            row = transition(actors.obs, sample, result)
+            row = transition(actors.obs, sample, result).replace(distribution=distribution)
             return actors.replace(env_state=env_state, obs=obs, carry=carry), row
 
-        return jax.lax.scan(step, actors, (noise, resets, keys[2]))
+        return jax.lax.scan(step, actors, (noise, resets, step_keys))
 
     def evaluate(
         self, key: jax.Array, weights: PyTree, max_steps: Any, num_episodes: int, greedy: bool

@@ -8,6 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rljax._agents.trajectory import Trajectory
 from rljax._core.records import PyTree, Record
+from rljax._training.cpu import jit
 from rljax._training.state import TrainState
 
 REPLICATED = PartitionSpec()
@@ -36,15 +37,21 @@ class Layout:
         """Jits a function of one device's part of the arguments."""
         mesh = self.mesh
         if mesh is None:
-            return jax.jit(function)
+            return jit(function)
         # Unchecked, or no environment with a `lax.scan` from constants could run on a mesh.
-        mapped = jax.jit(
+        mapped = jit(
             jax.shard_map(
                 function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
             )
         )
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), in_specs)
         return lambda *args: mapped(*jax.device_put(args, shardings))
+
+    def own_rows(self, x: jax.Array) -> jax.Array:
+        """This device's part of an array with a row for each environment."""
+        if self.axis_name is None:
+            return x
+        return x.reshape(self.size, -1, *x.shape[1:])[jax.lax.axis_index(self.axis_name)]
 
     def own_key(self, key: jax.Array) -> jax.Array:
         """A key that no other device has."""

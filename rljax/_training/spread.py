@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rljax._core.checks import check_int, is_traced
 from rljax._core.records import PyTree
 from rljax._core.trees import merge_axes, split_axis
+from rljax._training.cpu import jit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Spread:
             rows = np.minimum(np.arange(self.num_runs + padding), self.num_runs - 1)
             return jax.tree.map(lambda x: x[rows] if padding else x, merge_axes(table))
 
-        @jax.jit
+        @jit
         @jax.shard_map(
             mesh=mesh, in_specs=(by_run, PartitionSpec()), out_specs=by_run, check_vma=False
         )

@@ -192,12 +192,10 @@ class Trainer:
         needed = sum(self._memory) * local / layout.size
         memory.check_memory(needed, local, request, "lower one of them")
 
-        key, params_key, env_key = jax.random.split(key, 3)
-        size = self._num_envs // layout.size
-        env_state, obs = jax.vmap(self._runner.reset)(
-            jax.random.split(layout.own_key(env_key), size)
-        )
-        _, first_obs = self._runner.reset(env_key)  # The same on every device.
+        keys, size = jax.random.split(key, 2 + self._num_envs), self._num_envs // layout.size
+        key, params_key = keys[0], keys[1]
+        env_state, obs = jax.vmap(self._runner.reset)(layout.own_rows(keys[2:]))
+        _, first_obs = self._runner.reset(keys[2])  # The same on every device.
         obs_stats = normalizers.initial_obs_stats(first_obs) if self._normalize_obs else None
         if self._normalize_obs and not jax.tree.leaves(obs_stats):
             warnings.warn("normalize_obs has no effect: obs has no float entry", stacklevel=2)

@@ -65,7 +65,7 @@ def test_advantages_are_normalised_in_each_minibatch():
 
 @pytest.mark.parametrize(("size", "count"), [(24, 4), (21, 4), (9, 4), (5, 5), (64, 3)])
 def test_each_epoch_deals_out_every_sample_evenly(size, count):
-    indices = np.asarray(shuffle(KEY, size, 400, count)).reshape(400, count, -1)
+    indices = np.asarray(shuffle(KEY, size, 400, count)[1]).reshape(400, count, -1)
     homes = np.zeros((400, size), int)
     for epoch, minibatches in enumerate(indices):
         assert sorted(minibatches[minibatches < size]) == list(range(size))

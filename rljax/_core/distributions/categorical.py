@@ -58,7 +58,9 @@ class Categorical(Distribution):
         checks.check_same_shape(x=x, batch=jax.ShapeDtypeStruct(self._batch_shape, x.dtype))
         index = jnp.clip(x.astype(jnp.int32), 0, n - 1)
         logits = self._shifted_logits()
-        chosen = jnp.take_along_axis(logits, index[..., None], -1, mode="clip")[..., 0]
+        # A select, since a gather's gradient is a slow scatter.
+        columns = jax.lax.broadcasted_iota(jnp.int32, logits.shape, x.ndim)
+        chosen = _reduce(jnp.where(columns == index[..., None], logits, 0))
         chosen = jnp.where(index.astype(x.dtype) == x, chosen, -jnp.inf)
         return chosen - jnp.log(_reduce(jnp.exp(logits)))
 
@@ -78,7 +80,9 @@ class Categorical(Distribution):
         return _reduce(terms + jnp.where(ruled_out & ~jnp.isneginf(log_p), jnp.inf, 0.0))
 
     def _noise(self, key: jax.Array) -> jax.Array:
-        return jax.random.gumbel(key, self.logits.shape, self.logits.dtype)
+        # Drawn flat, since a short last axis keeps the generator from being vectorised.
+        noise = jax.random.gumbel(key, (self.logits.size,), self.logits.dtype)
+        return noise.reshape(self.logits.shape)
 
     def _sample(self, noise: jax.Array) -> jax.Array:
         # Finite noise can neither lift an illegal action from −inf nor sink the best one to it.
