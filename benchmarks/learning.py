@@ -113,7 +113,9 @@ def report(out: Path, suite: str, rows: list[tuple[str, int, float | None]]) -> 
         runs = [np.genfromtxt(f / "metrics.csv", delimiter=",", names=True) for f in folders]
         greedy = [json.loads((f / "summary.json").read_text())["eval_return_mean"] for f in folders]
         wall, cpu = np.median([json.loads(f.with_suffix(".json").read_text()) for f in folders], 0)
-        scores = [f"{np.mean(x):.4g} ± {np.std(x):.3g}" for x in ([*map(late_return, runs)], greedy)]
+        scores = [
+            f"{np.mean(x):.4g} ± {np.std(x):.3g}" for x in ([*map(late_return, runs)], greedy)
+        ]
         name = arguments.replace(MINATAR, "...")
         print(
             f"| `{name}` | {seeds} | {' | '.join(scores)} | {min(greedy):.4g} | "

@@ -35,7 +35,9 @@ def initialize(key: jax.Array, plan: PyTree) -> PyTree:
     shapes = {i: x.matrix for i, x in enumerate(leaves) if isinstance(x, Kernel)}
     # Matrices with the same longer side are made together, which compiles far sooner.
     sides = sorted({max(shape) for shape in shapes.values()})
-    for side, own_key in zip(sides, jax.random.split(key, len(sides)) if sides[1:] else [key], strict=True):
+    for side, own_key in zip(
+        sides, jax.random.split(key, len(sides)) if sides[1:] else [key], strict=True
+    ):
         group = {i: shape for i, shape in shapes.items() if max(shape) == side}
         size = (len(group), max(map(min, group.values())), side)
         noise = jax.random.normal(own_key, size, jnp.float32)

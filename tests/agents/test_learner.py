@@ -169,7 +169,9 @@ def test_masked_rows_are_quiet_and_an_empty_mask_changes_nothing():
     assert_close(spoilt, update(ppo, steps.replace(mask=mask)), 0)
 
     state, metrics = update(ppo, linear.spoil(steps, np.zeros_like(mask)))
-    assert_close((state.params, state.opt_state), (PARAMS, LEARNER.init(KEY, ppo, OBS).opt_state), 0)
+    assert_close(
+        (state.params, state.opt_state), (PARAMS, LEARNER.init(KEY, ppo, OBS).opt_state), 0
+    )
     assert not any(metrics.values())
 
 
