@@ -8,6 +8,13 @@ import jax
 
 from rljax._core.checks import check_int, is_traced
 
+COMPILER_OPTIONS = {
+    # LLVM's last optimisations only cost time to compile.
+    "xla_backend_optimization_level": 1,
+    # Fewer operations are then ready at once, so fewer are handed to another device's thread.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+
 
 def configure_cpu(num_devices: int | None = None) -> None:
     """Host-only, before JAX starts: makes CPU devices with a thread each, by default one a core.
@@ -43,9 +50,8 @@ def configure_cpu(num_devices: int | None = None) -> None:
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit`. On a CPU it skips LLVM's last optimisations, which only cost time to compile."""
-    plain = jax.jit(function)
-    quick = jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
+    """`jax.jit`, with `COMPILER_OPTIONS` on a CPU."""
+    plain, quick = jax.jit(function), jax.jit(function, compiler_options=COMPILER_OPTIONS)
 
     def call(*args: Any) -> Any:
         # Only an outermost jit may have options. Inside another, even a constant is traced.

@@ -13,6 +13,9 @@ from rljax._core.records import PyTree
 from rljax._core.trees import merge_axes, split_axis
 from rljax._training.cpu import jit
 
+# On a CPU, mapping saves overhead for a few small runs. Beyond that it only overflows the cache.
+SMALL_RUN_BYTES, SMALL_RUNS_AT_ONCE = 2**20, 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Spread:
@@ -20,6 +23,7 @@ class Spread:
 
     shape: tuple[int, int]
     max_chunk_size: int | None
+    working_bytes: int
 
     def __post_init__(self) -> None:
         if self.max_chunk_size is not None:
@@ -37,7 +41,8 @@ class Spread:
     def chunk_size(self) -> int:
         """The size within the limit that needs the least padding."""
         share = -(-self.num_runs // self.num_devices)
-        limit = self.max_chunk_size or (1 if jax.default_backend() == "cpu" else share)
+        on_cpu = SMALL_RUNS_AT_ONCE if self.working_bytes <= SMALL_RUN_BYTES else 1
+        limit = self.max_chunk_size or (on_cpu if jax.default_backend() == "cpu" else share)
         return -(-share // -(-share // limit))
 
     def compile(self, function: Callable[..., PyTree], size: int) -> Callable[..., PyTree]:

@@ -79,7 +79,7 @@ class SweepResult(Record):
                 raise ValueError(
                     f"algorithms has {len(algorithms)} settings, but the sweep has {shape[0]}"
                 )
-        spread = Spread(shape, self._chunk_size)
+        spread = Spread(shape, self._chunk_size, trainer._memory[1])
         capacity = capacity_for(num_iterations)
         _check_memory(trainer, spread, capacity)
         loop = partial(repeat_iteration, trainer._iterate, capacity)
@@ -121,7 +121,7 @@ def sweep(
         num_seeds: Runs for each setting.
         num_iterations: Iterations for each run.
         chunk_size: The runs that a device works on at once, which bounds its memory. By default
-            all of them on an accelerator, and one on a CPU, where that is fastest.
+            all of them on an accelerator; on a CPU eight small runs, or one large one.
 
     Returns:
         A result with `.metrics` (each `[settings, seeds, iterations]`), `.states`,
@@ -146,7 +146,7 @@ def sweep(
             "sweep spreads its runs over the devices itself: give it a trainer without a mesh"
         )
     settings = _stack(algorithms, num_seeds)
-    spread = Spread((len(algorithms), num_seeds), chunk_size)
+    spread = Spread((len(algorithms), num_seeds), chunk_size, trainer._memory[1])
     _check_memory(trainer, spread, capacity_for(num_iterations))
 
     def init(setting: PyTree) -> TrainState:
