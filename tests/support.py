@@ -55,10 +55,10 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def run_python(script, timeout=240):
+def run_python(script, timeout=240, cwd=ROOT):
     """Runs a script in a process of its own and returns what it printed."""
     done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=timeout, cwd=ROOT
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=timeout, cwd=cwd
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

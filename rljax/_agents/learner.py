@@ -90,6 +90,8 @@ class Learner:
         """
         trajectory = checked(trajectory)
         self._check_bootstrap(state, trajectory)
+        if self._axis_name is not None:
+            key = jax.random.fold_in(key, jax.lax.axis_index(self._axis_name))
         return self._jitted_update(key, state, trajectory)
 
     def _init(self, key: jax.Array, algorithm: Algorithm, obs: PyTree) -> LearnerState:
@@ -108,9 +110,8 @@ class Learner:
         )
 
     def _update(self, key: jax.Array, state: State, steps: Trajectory) -> tuple[State, Metrics]:
+        """`key` is this device's own."""
         axis_name = self._axis_name
-        if axis_name is not None:
-            key = jax.random.fold_in(key, jax.lax.axis_index(axis_name))
         algorithm = at_iteration(state.algorithm, state.iteration)
         steps = complete(self._network, state, steps, axis_name)
         advantage, target = algorithm.advantages(steps)

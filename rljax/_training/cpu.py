@@ -13,6 +13,8 @@ COMPILER_OPTIONS = {
     "xla_backend_optimization_level": 1,
     # Fewer operations are then ready at once, so fewer are handed to another device's thread.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # Spares the copies of the optimiser's moments at each step.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
 }
 
 

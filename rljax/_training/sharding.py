@@ -53,11 +53,11 @@ class Layout:
             return x
         return x.reshape(self.size, -1, *x.shape[1:])[jax.lax.axis_index(self.axis_name)]
 
-    def own_key(self, key: jax.Array) -> jax.Array:
-        """A key that no other device has."""
-        if self.axis_name is None:
-            return key
-        return jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
+    def split(self, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The state's next key, and one each for the rollout and the update of this device."""
+        keys = jax.random.split(key, 1 + 2 * self.size)
+        own = self.own_rows(keys[1:])
+        return keys[0], own[0], own[1]
 
 
 def _specs(record: type[Record], default: PartitionSpec, **special: PartitionSpec) -> Any:

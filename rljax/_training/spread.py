@@ -50,12 +50,6 @@ class Spread:
         mesh = Mesh(np.array(jax.local_devices()[: self.num_devices]), ("runs",))
         by_run, padding = PartitionSpec("runs"), -self.num_runs % (self.num_devices * size)
 
-        @jax.jit
-        def pack(table: PyTree) -> PyTree:
-            rows = np.minimum(np.arange(self.num_runs + padding), self.num_runs - 1)
-            return jax.tree.map(lambda x: x[rows] if padding else x, merge_axes(table))
-
-        @jit
         @jax.shard_map(
             mesh=mesh, in_specs=(by_run, PartitionSpec()), out_specs=by_run, check_vma=False
         )
@@ -64,14 +58,21 @@ class Spread:
                 lambda run: function(run, *shared), runs, batch_size=size if size > 1 else None
             )
 
+        @jit
+        def deal(table: PyTree, shared: Any) -> PyTree:
+            rows = np.minimum(np.arange(self.num_runs + padding), self.num_runs - 1)
+            runs = jax.tree.map(lambda x: x[rows] if padding else x, merge_axes(table))
+            return work(runs, shared)
+
         @jax.jit
         def unpack(runs: PyTree) -> PyTree:
             return split_axis(jax.tree.map(lambda x: x[: self.num_runs], runs), self.shape)
 
         def program(table: PyTree, *shared: Any) -> PyTree:
             if is_traced(table):
-                return unpack(work(pack(table), shared))
-            runs = work(jax.device_put(pack(table), NamedSharding(mesh, by_run)), shared)
+                return unpack(deal(table, shared))
+            # Copied whole, since cutting it up out here would compile once for each leaf's shape.
+            runs = deal(jax.device_put(table, NamedSharding(mesh, PartitionSpec())), shared)
             # On one device, a member is an ordinary state that any other program can take.
             return unpack(jax.device_put(runs, jax.local_devices()[0]))
 

@@ -30,6 +30,7 @@ from rljax._training.policy import Policy, picker
 from rljax._training.rollout import PureRunner
 from rljax._training.sharding import REPLICATED, Layout
 from rljax._training.state import Actors, TrainState
+from rljax._training.successors import with_values
 from rljax.envs._protocol import Env, HostEnv
 
 
@@ -118,7 +119,7 @@ class Trainer:
         specs = self._layout.state, self._layout.trajectory
         if not isinstance(self._runner, HostRunner):
             return self._program("collect", self._collect, specs[:1], specs)(state)
-        key, rollout_key, _ = jax.random.split(state.key, 3)
+        key, rollout_key, _ = self._layout.split(state.key)
         state = state.replace(key=key, actors=self._runner.resume(state.key, key, state.actors))
         rollout = self._runner.rollout(
             rollout_key, self._weights(state), state.actors, self._length
@@ -221,8 +222,7 @@ class Trainer:
         return self._update(*self._collect(state))
 
     def _collect(self, state: TrainState) -> tuple[TrainState, Trajectory]:
-        key, rollout_key, _ = jax.random.split(state.key, 3)
-        rollout_key = self._layout.own_key(rollout_key)
+        key, rollout_key, _ = self._layout.split(state.key)
         rollout = self._runner.rollout(
             rollout_key, self._weights(state), state.actors, self._length
         )
@@ -242,6 +242,8 @@ class Trainer:
             extras=None,
         )
         # Values and log-probabilities are cheaper in one large batch than step by step.
+        if isinstance(self._network, Network) and isinstance(self._runner, PureRunner):
+            trajectory = with_values(self._network, state.params, trajectory)
         trajectory = complete(self._network, state, trajectory)
         return state.replace(
             actors=actors,
@@ -260,7 +262,7 @@ class Trainer:
             steps = steps.replace(reward=stats.scale(steps.reward))
             actors = state.actors.replace(discounted_return=last)
             state = state.replace(reward_stats=stats, actors=actors)
-        key = jax.random.split(state.key, 3)[2]
+        key = self._layout.split(state.key)[2]
         state, metrics = self._learner._update(key, state, steps)
         return state, state.episodes | metrics
 

@@ -1,0 +1,63 @@
+"""The manual and the notebooks, run as a reader would run them."""
+
+import re
+import shlex
+
+import pytest
+
+from docs import make_api
+from rljax._cli import flags
+from tests.support import ROOT, run_python
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+NEEDS = {"environments.md": ["gymnax", "brax", "jumanji"], "networks.md": ["flax", "equinox"]}
+
+
+def blocks(page, language):
+    return re.findall(f"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page in NEEDS))
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
+def test_the_snippets_run_in_order(page, tmp_path, monkeypatch):
+    for package in NEEDS.get(page, []):
+        pytest.importorskip(package)
+    monkeypatch.setenv("PJRT_NPROC", "1")
+    script = "\n".join([*blocks(page, "python"), "print('the end')"])
+    assert run_python(script, cwd=tmp_path).endswith("the end\n")
+
+
+def test_the_commands_parse():
+    text = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    commands = [shlex.split(line) for line in re.findall(r"(?:^|&& )rljax (.*)", text, re.M)]
+    assert {flags.parse(words)[0] for words in commands} == set(flags.COMMANDS)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    text = re.sub(r"```.*?```|`.*?`", "", PAGES[page].read_text(), flags=re.S)
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall("^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], name
+
+
+def test_the_api_reference_is_up_to_date():
+    assert PAGES["api.md"].read_text() == make_api.page(), "run python docs/make_api.py"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_draws(path, tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)

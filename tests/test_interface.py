@@ -1,0 +1,97 @@
+"""The public surface may grow and never shrink. Run as a module, this pins what is new."""
+
+import dataclasses
+import inspect
+import json
+
+import pytest
+
+import rljax
+from docs import make_api
+from rljax._agents.learner import LearnerState
+from rljax._agents.network import Output
+from rljax._agents.trajectory import Batch
+from rljax._cli import flags
+from tests.support import ROOT, run_python
+
+FILE = ROOT / "tests" / "interface.json"
+PINNED = json.loads(FILE.read_text())
+PUBLIC = dict(pair for module in make_api.MODULES for pair in make_api.members(module))
+
+
+def surface():
+    """Each name's parts. One that starts with a number is a positional parameter."""
+    parts = {}
+    for name, value in PUBLIC.items():
+        parts[name] = [
+            f"{i} {p}" if p.kind < p.VAR_POSITIONAL else str(p)
+            for i, p in enumerate(make_api.parameters(value))
+        ]
+    for record in (LearnerState, Output, Batch):
+        parts[f"fields of {record.__name__}"] = [f.name for f in dataclasses.fields(record)]
+    for module in (*make_api.MODULES, rljax.compat):
+        parts[f"names in {module.__name__}"] = list(module.__all__)
+    for command, (_, groups) in flags.COMMANDS.items():
+        parts[f"flags of {command}"] = [
+            f"{flags.flag(name)} {choice}"
+            for group in groups.values()
+            for name, setting in group.items()
+            for choice in setting.choices or [setting.kind.__name__]
+        ]
+    return parts
+
+
+def breaks(pinned, now):
+    for name, parts in pinned.items():
+        if name not in now:
+            yield f"{name} is gone"
+            continue
+        yield from (f"{name} lost {part}" for part in parts if part not in now[name])
+        for part in now[name] if " " not in name else ():
+            if part not in parts and "=" not in part and "*" not in part:
+                yield f"{name} now requires {part}"
+
+
+def test_nothing_released_has_changed():
+    assert list(breaks(PINNED, surface())) == []
+
+
+@pytest.mark.parametrize(
+    ("now", "count"),
+    [
+        ({"f": ["0 x", "y=1", "z=2"], "g": ["0 x"]}, 0),
+        ({}, 1),
+        ({"f": ["0 x", "y=2"]}, 1),
+        ({"f": ["0 x", "y=1", "z"]}, 1),
+        ({"f": ["0 w=0", "1 x=0", "y=1"]}, 1),
+    ],
+)
+def test_only_additions_pass(now, count):
+    assert len(list(breaks({"f": ["0 x", "y=1"]}, now))) == count
+
+
+def test_every_public_function_has_an_example():
+    functions = {name: x for name, x in PUBLIC.items() if inspect.isfunction(inspect.unwrap(x))}
+    bare = [n for n, x in functions.items() if "." not in x.__qualname__ and ">>>" not in x.__doc__]
+    assert len(functions) > 60 and bare == []
+
+
+def test_importing_starts_and_changes_nothing():
+    script = """
+import os, sys
+import chex, jax, optax
+from jax._src import xla_bridge
+before = dict(jax.config.values), dict(os.environ), set(sys.modules)
+import rljax, rljax.plot, rljax._cli
+assert (dict(jax.config.values), dict(os.environ)) == before[:2]
+assert not xla_bridge.backends_are_initialized()
+print(*{name.partition(".")[0] for name in set(sys.modules) - before[2]} - sys.stdlib_module_names)
+"""
+    assert set(run_python(script).split()) <= {"rljax", "jax", "numpy", "safetensors", "tqdm"}
+
+
+if __name__ == "__main__":
+    if broken := list(breaks(PINNED, surface())):
+        raise SystemExit("\n".join(broken))
+    rows = (f"{json.dumps(name)}: {json.dumps(parts)}" for name, parts in surface().items())
+    FILE.write_text("{\n" + ",\n".join(rows) + "\n}\n")

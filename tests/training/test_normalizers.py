@@ -1,0 +1,71 @@
+import jax.numpy as jnp
+import numpy as np
+
+import rljax
+from rljax._training import normalizers
+from rljax._training.normalizers import Counter, RunningStats
+from tests.support import assert_close
+from tests.training.toys import KEY, Clock, linear
+
+
+def test_running_statistics_equal_those_of_all_live_finite_samples():
+    rng = np.random.default_rng(0)
+    x, mask = rng.normal(3, 2, (4, 5, 6, 2)).astype(np.float32), rng.random((4, 5, 6)) < 0.7
+    x[~mask], x[0, 0, 0, 0], mask[2] = np.nan, np.inf, False
+    stats = RunningStats.like(jnp.zeros(2))
+    for rows, live in zip(x, mask, strict=True):
+        stats = stats.update(jnp.asarray(rows), live, None)
+    good = x[mask & np.isfinite(x).all(-1)]
+    assert_close((stats.mean, stats.var), (good.mean(0), good.var(0)))
+    assert int(stats.count) == len(good)
+
+
+def test_a_large_mean_does_not_cancel_the_variance():
+    x = jnp.float32([[1800], [1800.1], [1800.2]])
+    stats = RunningStats.like(x[0, 0]).update(x, None, None)
+    np.testing.assert_allclose(stats.var, 0.006663, rtol=1e-3)
+
+
+def test_a_sample_that_overflows_when_squared_is_left_out():
+    stats = RunningStats.like(jnp.zeros(())).update(jnp.float32([[1, 3]]), None, None)
+    assert_close(stats.update(jnp.float32([[1e30, 0]]), None, None), stats, 0)
+
+
+def test_counts_move_past_the_limits_of_float32_and_int32():
+    for start in (2**24, 2**31 - 1, 2**32 - 1):
+        counter = Counter(high=jnp.uint32(0), low=jnp.uint32(start))
+        assert int(counter.add(jnp.int32(1))) == start + 1
+    trainer = rljax.Trainer(Clock(), linear(), num_envs=2, rollout_length=4)
+    state = trainer.init(KEY, rljax.VPG()).replace(step_count=counter)
+    assert trainer.collect(state)[0].steps == 2**32 + 7
+
+
+def test_the_running_return_starts_again_with_each_episode():
+    ones, ends = jnp.ones((4, 1)), jnp.array([[False], [True], [False], [False]])
+    steps = rljax.Trajectory(
+        obs=ones, action=ones, reward=ones, terminated=ends & False, truncated=ends
+    )
+    returns, last = normalizers.running_returns(jnp.zeros(1), steps, 0.9)
+    assert_close((returns[:, 0], last), (np.array([1, 1.9, 1, 1.9]), np.array([1.9])))
+
+
+def test_both_normalisers_in_a_trainer():
+    class Spy(rljax.VPG):
+        def loss(self, key, params, apply, batch):
+            loss, _ = super().loss(key, params, apply, batch)
+            return loss, {"reward": batch.reward}
+
+    trainer = rljax.Trainer(
+        Clock(), linear(), num_envs=1, rollout_length=6, normalize_obs=True, normalize_rewards=True
+    )
+    state, first = trainer.collect(trainer.init(KEY, Spy(gamma=0.9)))
+    assert_close(first.obs.ravel(), np.array([0, 1, 2] * 2))
+    state, metrics = trainer.update(state, first)
+    assert_close(metrics["reward"], 1 / np.std([1, 1.9, 2.71]))
+    second = trainer.collect(state)[1]
+    assert_close(second.next_obs.ravel(), np.array([0, 1, 2] * 2) / np.std([0, 1, 2]))
+
+
+def test_scaling_clips_to_ten_and_hides_no_infinity():
+    stats = RunningStats.like(jnp.zeros(())).replace(var=jnp.float32(4))
+    assert stats.scale(jnp.float32([-100, 6, 100, np.inf])).tolist() == [-10, 3, 10, np.inf]
