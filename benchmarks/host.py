@@ -1,7 +1,7 @@
 """PPO on Gymnasium's CartPole beside Stable-Baselines3, which gets an environment of its own.
 
-Both step 4 copies for 128 steps in this process, and train separate 64-64 tanh networks for 4 epochs
-of 4 minibatches. A timing includes initialisation, and rljax's compilation is timed apart.
+Both step 4 copies for 128 steps in this process, and train separate 64-64 tanh networks for 4
+epochs of 4 minibatches. A timing includes initialisation, and rljax's compilation is timed apart.
 """
 
 import argparse

@@ -16,11 +16,12 @@ HEADER = """# API reference
 
 Built from the docstrings by `python docs/make_api.py`. The array functions share
 [one set of conventions](functions.md#arguments), and every record has `.replace(**changes)`.
+A method that several classes inherit is listed under the first.
 """
 
 
 def members(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """A module's public functions and classes, each class followed by its own methods."""
+    """A module's public functions and classes, each class followed by its methods."""
     names = {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     if module is rljax:
         names["SweepResult"] = SweepResult
@@ -28,8 +29,9 @@ def members(module: ModuleType) -> Iterator[tuple[str, Any]]:
         if inspect.ismodule(value) or (module is not rljax and value in vars(rljax).values()):
             continue
         yield name, value
-        for method, function in vars(value).items() if inspect.isclass(value) else ():
-            if inspect.isfunction(function) and not method.startswith("_"):
+        for method, function in inspect.getmembers(value) if inspect.isclass(value) else ():
+            is_method = inspect.isfunction(function) and function.__name__ == method
+            if is_method and not method.startswith("_"):
                 yield f"{name}.{method}", function
 
 
@@ -57,20 +59,21 @@ def markdown(doc: str) -> str:
         title, body = match[1], inspect.cleandoc("\n" + match[2])
         if title == "Example":
             return f"```pycon\n{body}\n```\n"
-        items = re.sub(r"^(\w+): ", r"- `\1`: ", body, flags=re.MULTILINE)
+        items = re.sub(r"^(\w+(?:, \w+)*): ", r"- `\1`: ", body, flags=re.MULTILINE)
         return f"{title}:\n\n{items}\n"
 
     return re.sub(r"^(\w+):\n((?:    .*\n|\n(?=    ))+)", section, doc + "\n", flags=re.MULTILINE)
 
 
 def page() -> str:
-    parts = [HEADER]
+    parts, shown = [HEADER], {SweepResult.replace}
     for module in MODULES:
         parts.append(f"## {module.__name__}\n")
         for name, value in members(module):
             is_method = "." in getattr(value, "__qualname__", "")
-            if is_method and not value.__doc__:
+            if value in shown or (is_method and not value.__doc__):
                 continue
+            shown.add(value)
             call = f"`{name.rpartition('.')[2]}{inspect.Signature(parameters(value))}`\n"
             parts += [f"###{'#' * is_method} {name}\n", call, markdown(inspect.getdoc(value))]
     return "\n".join(parts)

@@ -62,4 +62,6 @@ def _convolution_jvp(stride: int, primals: tuple, tangents: tuple) -> tuple[jax.
             image = jnp.concatenate(shifts, -1)
         return image @ kernel.reshape(-1, kernel.shape[-1])
 
-    return plain_convolution(*primals, stride), jax.jvp(by_patches, primals, tangents)[1]
+    return plain_convolution(primals[0], primals[1], stride), jax.jvp(
+        by_patches, primals, tangents
+    )[1]

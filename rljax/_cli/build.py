@@ -18,7 +18,7 @@ from rljax.envs._protocol import HostEnv
 
 def resolve(command: str, env: Any, flags: Settings) -> Settings:
     """Every setting of a new run: the flags, over the presets, over the library's defaults."""
-    algorithm: str = flags.get("algorithm", table.DEFAULTS["algorithm"])
+    algorithm = (table.DEFAULTS | flags)["algorithm"]
     is_real = any(isinstance(part, rljax.Box) for part in jax.tree.leaves(env.action_space))
     actions = "continuous" if is_real else "discrete"
     if name := flags.get("preset"):

@@ -45,7 +45,8 @@ def per_step(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        arrays, statics = {}, []
+        arrays: dict[str, Any] = {}
+        statics = []
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         for name, value in bound.arguments.items():

@@ -43,9 +43,9 @@ def pad_episodes(
     if not flat:
         raise ValueError("episodes is empty: there must be at least one")
     rows = [_read_episode(i, leaves) for i, (leaves, _) in enumerate(flat)]
-    structure = flat[0][1]
+    structure: Any = flat[0][1]
     for i, (_, other) in enumerate(flat):
-        if other != structure:
+        if structure != other:
             raise ValueError(f"episodes[{i}] is {other}, but episodes[0] is {structure}")
     lengths = np.array([len(next(iter(row.values()))) for row in rows])
     length = int(lengths.max()) if length is None else length

@@ -77,7 +77,7 @@ def compute_advantages(
     baselines = _arrays.floats("baselines", baselines, rewards.shape)
     if rewards.shape != (max_path_length,):
         _arrays.shaped("rewards", rewards, (None, max_path_length))
-    errors = _arrays.residuals(*jnp.atleast_2d(rewards, baselines), discount, axis=1)
+    errors = _arrays.residuals(jnp.atleast_2d(rewards), jnp.atleast_2d(baselines), discount, axis=1)
     return _arrays.decayed_sum(errors, discount * gae_lambda, axis=1)
 
 

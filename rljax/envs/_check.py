@@ -9,6 +9,7 @@ import numpy as np
 
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, check_space
+from rljax._core.trees import same_structure
 from rljax.envs._protocol import HostEnv, TimeStep
 from rljax.envs._spaces import random_action
 
@@ -159,7 +160,7 @@ def _check_obs(space: PyTree, obs: PyTree, name: str, *, acts: bool) -> None:
 
 def _check_types(name: str, tree: PyTree, like: PyTree, source: str) -> None:
     ours, theirs = map(jax.tree.structure, (tree, like))
-    _expect(ours == theirs, f"{name} is {theirs} in {source} but later {ours}.")
+    _expect(same_structure(tree, like), f"{name} is {theirs} in {source} but later {ours}.")
     for (path, x), y in zip(jax.tree.leaves_with_path(tree), jax.tree.leaves(like), strict=True):
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             raise ValueError(
