@@ -16,6 +16,11 @@ def is_float(x: jax.Array) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` holds typed random keys."""
+    return hasattr(x, "dtype") and bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
 def same_structure(a: PyTree, b: PyTree) -> bool:
     structure: Any = jax.tree.structure(a)
     return bool(structure == jax.tree.structure(b))

@@ -16,6 +16,7 @@ import safetensors.numpy
 from jax.experimental import multihost_utils
 
 from rljax._core.records import PyTree
+from rljax._core.trees import is_key
 
 T = TypeVar("T")
 
@@ -113,15 +114,11 @@ def _named_leaves(tree: PyTree) -> dict[str, Any]:
     return named
 
 
-def _is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _dtype_name(name: str, leaf: Any) -> str:
     """As in `float32` or `key<fry>`, and for a Python number its type, as in `python float`."""
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(f"save and load are host-only, but leaf {name!r} is traced")
-    if _is_key(leaf):
+    if is_key(leaf):
         return str(leaf.dtype)
     if hasattr(leaf, "dtype"):
         if jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool:
@@ -132,7 +129,7 @@ def _dtype_name(name: str, leaf: Any) -> str:
 
 
 def _to_tensor(leaf: Any) -> np.ndarray:
-    if _is_key(leaf):
+    if is_key(leaf):
         leaf = jax.random.key_data(leaf)
     if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
         leaf = multihost_utils.process_allgather(leaf, tiled=True)
@@ -193,7 +190,7 @@ def _to_leaf(name: str, data: np.ndarray, saved: str, like: Any) -> Any:
     # A Python number has no dtype of its own, so it meets any array that can hold it.
     if wanted.startswith("python"):
         fits = saved in _NATIVE or saved.startswith("python")
-    elif saved.startswith("python") and not _is_key(like):
+    elif saved.startswith("python") and not is_key(like):
         fits = jnp.issubdtype(like.dtype, jnp.inexact) or data.astype(like.dtype) == data
     else:
         fits = saved == wanted
@@ -203,7 +200,7 @@ def _to_leaf(name: str, data: np.ndarray, saved: str, like: Any) -> Any:
         data = data.view(np.complex128)[..., 0]
     elif saved == wanted and data.dtype == np.uint8 and saved != "uint8":
         data = data.view(like.dtype)[..., 0]
-    shape = data.shape[:-1] if _is_key(like) else data.shape
+    shape = data.shape[:-1] if is_key(like) else data.shape
     if shape != np.shape(like):
         raise ValueError(
             f"leaf {name!r} has shape {shape} in the file and {np.shape(like)} in `like`"
@@ -220,12 +217,12 @@ def _place(data: np.ndarray, like: Any) -> jax.Array:
     """An array of `like`'s type and sharding, so that a compiled function takes it as it is."""
     # An uncommitted array stays free to follow the other arguments of a jitted function.
     sharding = like.sharding if getattr(like, "committed", True) else None
-    data = data if _is_key(like) else data.astype(like.dtype, copy=False)
+    data = data if is_key(like) else data.astype(like.dtype, copy=False)
     if sharding is None:
         array = jnp.asarray(data)
     else:
         array = jax.make_array_from_callback(data.shape, sharding, lambda index: data[index])
-    if _is_key(like):
+    if is_key(like):
         return jax.random.wrap_key_data(array, dtype=like.dtype)
     if like.weak_type:
         return jax.lax.convert_element_type_p.bind(

@@ -8,6 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rljax._agents.trajectory import Trajectory
 from rljax._core.records import PyTree, Record
+from rljax._core.trees import is_key
 from rljax._training.cpu import jit
 from rljax._training.state import TrainState
 
@@ -45,7 +46,8 @@ class Layout:
             )
         )
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), in_specs)
-        return lambda *args: mapped(*jax.device_put(args, shardings))
+        place = _put_across_hosts if mesh.is_multi_process else jax.device_put
+        return lambda *args: mapped(*place(args, shardings))
 
     def own_rows(self, x: jax.Array) -> jax.Array:
         """This device's part of an array with a row for each environment."""
@@ -58,6 +60,16 @@ class Layout:
         keys = jax.random.split(key, 1 + 2 * self.size)
         own = self.own_rows(keys[1:])
         return keys[0], own[0], own[1]
+
+
+def _put_across_hosts(tree: PyTree, shardings: PyTree) -> PyTree:
+    """`jax.device_put`, which takes no typed key to another process's devices."""
+    plain = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
+    return jax.tree.map(
+        lambda x, old: jax.random.wrap_key_data(x, dtype=old.dtype) if is_key(old) else x,
+        jax.device_put(plain, shardings),
+        tree,
+    )
 
 
 def _specs(record: type[Record], default: PartitionSpec, **special: PartitionSpec) -> Any:

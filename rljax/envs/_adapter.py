@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box
+from rljax._core.trees import is_key
 from rljax.envs._protocol import TimeStep
 from rljax.envs._spaces import feature_dtype
 
@@ -88,7 +89,7 @@ def _zeros_for(part: Any) -> jax.Array:
 
 def _cast(like: jax.ShapeDtypeStruct, x: Any) -> Any:
     # A stored key keeps the kind, typed or raw, that the caller passed.
-    return x if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else jnp.asarray(x, like.dtype)
+    return x if is_key(like) else jnp.asarray(x, like.dtype)
 
 
 def _scalars(info: Mapping[str, Any]) -> Iterator[tuple[str, jax.Array]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, check_space
-from rljax._core.trees import same_structure
+from rljax._core.trees import is_key, same_structure
 from rljax.envs._protocol import HostEnv, TimeStep
 from rljax.envs._spaces import random_action
 
@@ -140,7 +140,7 @@ def _check_obs(space: PyTree, obs: PyTree, name: str, *, acts: bool) -> None:
     _expect(jax.tree.leaves(obs), f"{name} holds no array; is the order (env_state, obs)?")
     for path, x in jax.tree.leaves_with_path(obs):
         where = f"{name}{jax.tree_util.keystr(path)}"
-        _expect(not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key), f"{where} is a key.")
+        _expect(not is_key(x), f"{where} is a key.")
         _expect(np.isfinite(x).all(), f"{where} is not finite.")
     if not isinstance(obs, dict) or obs.get("action_mask") is None:
         return

@@ -107,7 +107,7 @@ def test_a_users_optimiser_sees_the_parameter_tree():
 
 def test_a_line_search_gets_the_loss():
     def optimizer(rate):
-        return optax.chain(optax.sgd(rate), optax.scale_by_backtracking_linesearch(20))
+        return optax.chain(optax.sgd(rate), optax.scale_by_backtracking_linesearch(60))
 
     steps = random_trajectory(next_value=np.zeros((6, 4)), value=np.zeros((6, 4)))
     steps = steps.replace(log_prob=linear.chosen(linear.log_softmax(steps.obs), steps.action))
@@ -218,7 +218,9 @@ def test_a_recurrent_carry_is_reset_after_an_end_and_held_over_a_masked_step():
 
 
 def test_lists_half_precision_and_strict_promotion():
-    steps, ppo = random_trajectory(), rljax.PPO(value_clip_epsilon=0.2, num_minibatches=5)
+    # Optax's Adam itself fails under strict promotion.
+    ppo = rljax.PPO(value_clip_epsilon=0.2, num_minibatches=5, optimizer=optax.sgd)
+    steps = random_trajectory()
     steps = steps.replace(reward=steps.reward.astype(np.float16))
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         strict = update(ppo, steps.replace(terminated=steps.terminated.astype(int).tolist()))

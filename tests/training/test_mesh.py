@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AxisType
 
 import rljax
-from tests.support import ROOT, assert_close, compilations
+from tests.support import ROOT, assert_close, compilations, to_numpy
 from tests.training.toys import KEY, cartpole, score
 
 SGD = rljax.PPO(optimizer=optax.sgd, learning_rate=0.1, num_epochs=2, num_minibatches=1)
@@ -42,7 +42,8 @@ def test_an_update_on_the_mesh_equals_the_update_on_one_device(lone, sharded):
     assert_close(state.obs_stats.var, obs.var((0, 1)))
     assert len({column.tobytes() for column in np.asarray(steps.action).T}) == 8
 
-    on_one = lone.update(*jax.device_put((state, steps), jax.devices()[0]))
+    on_host, steps_on_host = to_numpy((state, steps))
+    on_one = lone.update(on_host.replace(key=jax.random.wrap_key_data(on_host.key)), steps_on_host)
     state, metrics = sharded.update(state, steps)
     assert_close((state, metrics), on_one, 1e-4)
     assert metrics["num_episodes"] == ends.sum() and state.steps == 8 * 23

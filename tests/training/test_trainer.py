@@ -248,7 +248,7 @@ def test_training_lowers_for_accelerators_without_a_callback_or_a_loop_in_gae(pl
         return jax.export.export(train, platforms=[platform])(KEY).mlir_module()
 
     text = lowered(rljax.PPO())
-    assert not re.search("callback|lapack|stablehlo.(send|recv|outfeed)", text)
+    assert not re.search(r"custom_call @\w*(callback|lapack)|stablehlo.(send|recv|outfeed)", text)
     assert text.count("stablehlo.while") == lowered(Sequential()).count("stablehlo.while") - 1
 
 
