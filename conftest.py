@@ -1,9 +1,20 @@
 """Set-up shared by the tests and the docstring examples."""
 
+import os
+
+import jax
 from hypothesis import settings
 
 import rljax
 
+# Tests mostly wait for the compiler, and these flags cut that to a third. XLA_FLAGS="" undoes them.
+QUICK_COMPILER = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
 rljax.configure_cpu(4)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -20,10 +20,11 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
+# With the usual entropy coefficient of 0.01, the policy stops exploring at a return near 15.
 MINATAR = (
     "--steps 10000000 --anneal-steps 10000000 --network mlp --hidden-sizes 128 64 "
     "--activation relu --shared --num-envs 64 --rollout-length 64 --num-epochs 2 "
-    "--num-minibatches 8 --learning-rate 2e-3 --no-normalize-obs"
+    "--num-minibatches 8 --learning-rate 2e-3 --entropy-coef 0.1 --no-normalize-obs"
 )
 # CleanRL's batch of 2,048 steps, from 16 copies in place of one: a third of the time.
 MUJOCO = "--preset cleanrl --num-envs 16 --rollout-length 128"

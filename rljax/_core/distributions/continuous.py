@@ -88,8 +88,8 @@ class TanhNormal(Distribution):
     Example:
         >>> import rljax
         >>> dist = rljax.TanhNormal([0.0], 0.0, low=0.0, high=2.0)
-        >>> print(f"{dist.log_prob([10.0]):.3f}", dist.to_action([10.0]))
-        -32.305 [2.]
+        >>> print(f"{dist.log_prob([10.0]):.3f}", f"{dist.to_action([10.0])[0]:.3f}")
+        -32.305 2.000
     """
 
     loc: jax.Array
