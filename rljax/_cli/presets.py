@@ -31,7 +31,6 @@ BY_ACTIONS: dict[str, dict[str, Settings]] = {
         "vpg": {
             "anneal_steps": 1_000_000,
             "learning_rate": 3e-3,
-            "gae_lambda": 0.95,
             "entropy_coef": 0.01,
             "normalize_obs": True,
             "normalize_rewards": True,
@@ -59,7 +58,9 @@ BY_ACTIONS: dict[str, dict[str, Settings]] = {
 BY_ENV: dict[str, dict[str, Settings]] = {
     "CartPole-v1": {
         "ppo": {"steps": 500_000, "anneal_steps": 500_000, "num_envs": 8},
+        "vpg": {"steps": 500_000, "anneal_steps": 500_000},
     },
+    "Hybrid-v0": {"ppo": {"steps": 400_000, "anneal_steps": 400_000, "learning_rate": 1e-3}},
     "Pendulum-v1": {
         "ppo": {"steps": 500_000, "anneal_steps": 500_000, "learning_rate": 1e-3, "gamma": 0.95},
     },
