@@ -27,7 +27,7 @@ def main() -> None:
         axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.2f×", padding=3)
         axes.axvline(1, color="black", lw=1)
         axes.set_xlabel(label)
-        axes.margins(x=0.15)
+        axes.margins(x=0.25)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(args.picture, dpi=100)

@@ -56,7 +56,8 @@ def test_the_api_reference_is_up_to_date():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_draws(path, tmp_path):
+def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # Importing EnvPool sets it.
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -36,15 +36,15 @@ def _time_first(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> ja
 def _scan_tiles(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> jax.Array:
     """Overwrites `x` with its sums, a few sequences at a time, and transposes nothing.
 
-    `axis` is the first or the last. XLA compiles a loop whose step touches under 1 KiB into one
-    kernel; a wider step costs several calls, which only a long row repays.
+    `axis` is the first or the last. With time first, a step takes a whole row. With time last it
+    takes up to 8 sequences: XLA compiles a loop whose step touches under 1 KiB into one kernel.
     """
     shape, length = x.shape, x.shape[axis]
     count = math.prod(shape) // length
-    # A tile takes every few sequences, not neighbours, so a batch that jit shards stays sharded.
     if axis == 0:
-        order, width = ("time", "lane", "tile"), count // 2 if count in range(34, 65, 2) else count
+        order, width = ("time", "lane", "tile"), count
     else:
+        # A tile takes every few sequences, not neighbours, so a sharded batch stays sharded.
         order, width = ("lane", "tile", "time"), max(n for n in range(1, 9) if count % n == 0)
     sizes = {"time": length, "lane": width, "tile": count // width}
     # XLA would copy the array to change the layout of an axis of size 1.
