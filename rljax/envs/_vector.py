@@ -134,7 +134,8 @@ class VectorSimulator:
         space = self.envs.single_observation_space
         rows = np.where(ended, np.arange(len(ended)), ended.argmax())
         finals = [info["final_obs"][row] for row in rows]
-        raw = concatenate(space, finals, create_empty_array(space, len(rows)))
+        empty: Any = create_empty_array(space, len(rows))
+        raw = concatenate(space, finals, empty)
         return self._observe(raw, info.get("final_info", {}))
 
 
