@@ -10,7 +10,7 @@ from rljax._cli import flags
 from tests.support import ROOT, run_python
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-NEEDS = {"environments.md": ["gymnax", "brax", "jumanji"], "networks.md": ["flax", "equinox"]}
+NEEDS = {"environments.md": ["gymnax", "brax", "jumanji"], "networks.md": ["flax.nnx", "equinox"]}
 
 
 def blocks(page, language):
@@ -27,7 +27,8 @@ def blocks(page, language):
 )
 def test_the_snippets_run_in_order(page, tmp_path, monkeypatch):
     for package in NEEDS.get(page, []):
-        pytest.importorskip(package)
+        # Flax can install beside a JAX that is too new for it to import.
+        pytest.importorskip(package, exc_type=ImportError)
     monkeypatch.setenv("PJRT_NPROC", "1")
     script = "\n".join([*blocks(page, "python"), "print('the end')"])
     assert run_python(script, cwd=tmp_path).endswith("the end\n")
