@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.support import ROOT
 
 # The file to break and the tests that must notice, then each break's name, old text and new text.
+# XLA turns a product with a bool into a select, so the breaks that multiply take a root first.
 BREAKS = {
     ("returns/steps.py", "test_returns.py"): [
         ("time limit leaks", "None else terminated | truncated", "None else terminated"),
@@ -34,10 +35,14 @@ BREAKS = {
     ("returns/n_step.py", "test_returns.py"): [("n + 1 steps", "length)) - 1", "length))")],
     ("scan.py", "test_returns.py"): [
         ("masked steps discount", "jnp.where(mask, decay, 1)", "decay * jnp.ones_like(x)"),
-        ("cut by multiplying", "jnp.where(self.cut, 0, later)", "(later * ~self.cut)"),
+        ("cut by multiplying", "jnp.where(self.cut, 0, later)", "(later * jnp.sqrt(~self.cut))"),
     ],
     ("conventions.py", "test_masks.py"): [
-        ("mask by multiplying", "jnp.where(mask, x, jnp.zeros((), x.dtype))", "x * mask"),
+        (
+            "mask by multiplying",
+            "jnp.where(mask, x, jnp.zeros((), x.dtype))",
+            "x * jnp.sqrt(mask).astype(x.dtype)",
+        ),
     ],
     ("masks.py", "test_masks.py"): [
         ("padding is counted", "mask.sum(axes,", "(mask | True).sum(axes,"),
