@@ -8,7 +8,6 @@ from types import ModuleType
 from typing import Any
 
 import rljax
-import rljax.plot
 from rljax._training.sweep import SweepResult
 
 MODULES = [rljax, rljax.envs, rljax.plot, *(getattr(rljax.compat, n) for n in rljax.compat.__all__)]

@@ -1,6 +1,6 @@
 """The on-policy reinforcement-learning core for JAX."""
 
-from rljax import compat, envs
+from rljax import compat, envs, plot
 from rljax._agents.algorithm import Algorithm
 from rljax._agents.architectures import cnn, gru, mlp
 from rljax._agents.learner import Learner
@@ -85,6 +85,7 @@ __all__ = [
     "n_step_returns",
     "normalize",
     "pad_episodes",
+    "plot",
     "policy_gradient_loss",
     "ppo_loss",
     "sampled_kl",

@@ -33,7 +33,7 @@ def curves(
     `num_episodes`, so an iteration in which no episode ended counts for nothing.
 
     Example:
-        >>> import matplotlib.figure, rljax.plot
+        >>> import matplotlib.figure, rljax
         >>> metrics = {"episode_return": [0, 9, 20], "num_episodes": [0, 2, 1]}
         >>> ax = rljax.plot.curves(metrics, ax=matplotlib.figure.Figure().subplots())
         >>> ax.lines[0].get_ydata()
@@ -86,7 +86,7 @@ def heatmap(
     took, in the same order: the first gives the rows. A setting with no score stays blank.
 
     Example:
-        >>> import matplotlib.figure, rljax.plot
+        >>> import matplotlib.figure, rljax
         >>> ranking = [{"index": 1, "iqm": 480.0}, {"index": 0, "iqm": 120.0}]
         >>> ax = matplotlib.figure.Figure().subplots()
         >>> ax = rljax.plot.heatmap(ranking, gamma=[0.99], learning_rate=[1e-4, 1e-3], ax=ax)
@@ -105,7 +105,7 @@ def heatmap(
     scores = np.reshape([float(entry["iqm"]) for entry in ordered], (len(rows), len(columns)))
     ax = _axes(ax)
     image = ax.imshow(scores, aspect="auto", origin="lower", cmap="viridis")
-    ax.figure.colorbar(image, ax=ax, label="episode return (interquartile mean over seeds)")
+    ax.figure.colorbar(image, ax=ax, label="episode return\n(interquartile mean over seeds)")
     for axis, name, values in [(ax.yaxis, row_name, rows), (ax.xaxis, column_name, columns)]:
         ticks = [f"{x:g}" if isinstance(x, float | np.floating) else str(x) for x in values]
         axis.set_ticks(range(len(ticks)), ticks, parse_math=False)

@@ -1,10 +1,14 @@
 """The manual and the notebooks, run as a reader would run them."""
 
+import doctest
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
+import rljax
 from docs import make_api
 from rljax._cli import flags
 from tests.support import ROOT, run_python
@@ -22,7 +26,7 @@ def blocks(page, language):
     [
         pytest.param(page, marks=[pytest.mark.slow] * (page in NEEDS))
         for page in PAGES
-        if blocks(page, "python")
+        if blocks(page, "python") and page != "command-line.md"
     ],
 )
 def test_the_snippets_run_in_order(page, tmp_path, monkeypatch):
@@ -32,6 +36,31 @@ def test_the_snippets_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", "1")
     script = "\n".join([*blocks(page, "python"), "print('the end')"])
     assert run_python(script, cwd=tmp_path).endswith("the end\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["brax", "envpool", "gymnax", "jumanji"])
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapters_example_runs(library):
+    pytest.importorskip(library)
+    text = getattr(rljax.envs, f"from_{library}").__doc__.replace("# doctest: +SKIP", "")
+    example = doctest.DocTestParser().get_doctest(text, {}, library, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_commands_run_in_order_on_a_small_budget(tmp_path, monkeypatch):
+    pytest.importorskip("mujoco"), pytest.importorskip("gymnax")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for i, line in enumerate("".join(blocks("command-line.md", "sh")).splitlines()):
+        words = shlex.split(line)
+        budget = ["--steps", str(4096 * (i + 1))] * (words[1] in ("train", "sweep"))
+        done = subprocess.run([sys.executable, "-m", *words, *budget], capture_output=True)
+        assert done.returncode == 0, (line, done.stderr)
+    run_python("\n".join(blocks("command-line.md", "python")), cwd=tmp_path)
 
 
 def test_the_commands_parse():

@@ -12,6 +12,7 @@ from rljax._agents.learner import LearnerState
 from rljax._agents.network import Output
 from rljax._agents.trajectory import Batch
 from rljax._cli import flags
+from rljax._training.state import TrainState
 from tests.support import ROOT, run_python
 
 FILE = ROOT / "tests" / "interface.json"
@@ -29,6 +30,8 @@ def surface():
         ]
     for record in (LearnerState, Output, Batch):
         parts[f"fields of {record.__name__}"] = [f.name for f in dataclasses.fields(record)]
+    of_trainer = {*dir(TrainState), *(f.name for f in dataclasses.fields(TrainState))}
+    parts["fields of TrainState"] = sorted(of_trainer & {"obs_stats", "steps"})
     for module in (*make_api.MODULES, rljax.compat):
         parts[f"names in {module.__name__}"] = list(module.__all__)
     for command, (_, groups) in flags.COMMANDS.items():
@@ -82,7 +85,7 @@ import os, sys
 import chex, jax, optax
 from jax._src import xla_bridge
 before = dict(jax.config.values), dict(os.environ), set(sys.modules)
-import rljax, rljax.plot, rljax._cli
+import rljax, rljax._cli
 assert (dict(jax.config.values), dict(os.environ)) == before[:2]
 assert not xla_bridge.backends_are_initialized()
 print(*{name.partition(".")[0] for name in set(sys.modules) - before[2]} - sys.stdlib_module_names)

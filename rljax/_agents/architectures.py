@@ -152,6 +152,10 @@ def _actor_critic(
     torso: Torso, head: PolicyHead, shared: bool, critic: bool, critic_only: Sequence[str]
 ) -> Any:
     hidden = {critic_only} if isinstance(critic_only, str) else set(critic_only)
+    if not callable(torso.activation):
+        raise TypeError(
+            f"activation must be a function, such as jax.nn.relu, got {torso.activation!r}"
+        )
     if not critic and (shared or hidden):
         raise ValueError("shared and critic_only need a critic, but critic=False")
     if shared and hidden:
@@ -180,7 +184,12 @@ def _actor_critic(
     def apply(params: PyTree, obs: PyTree, carry: PyTree) -> tuple[Any, Any, PyTree]:
         x = {side: torso.apply(params[side], seen_by(side, obs), carry[side]) for side in sides}
         policy = head.apply(params["actor"]["heads"], x[actor_side], split_action_mask(obs)[1])
-        value = dense(params["critic"]["head"], x[critic_side])[0] if critic else None
+        if not critic:
+            return policy, None, x
+        value = dense(params["critic"]["head"], x[critic_side])[0]
+        # A tanh would give an infinite final observation a finite value, to be trained towards.
+        for entry in jax.tree.leaves(seen_by(critic_side, obs)):
+            value = jnp.where(jnp.isfinite(entry).all(), value, jnp.nan)
         return policy, value, x
 
     if torso.carry_size:

@@ -175,10 +175,14 @@ class Learner:
 
         carry = state.params, state.opt_state, jnp.zeros_like(state.iteration, bool)
         carry, (metrics, counts, skipped) = jax.lax.scan(step, carry, plan)
+        # A finite gradient can still overflow in the optimiser. That undoes the whole update.
+        finite = jnp.isfinite(ravel_pytree(carry[0])[0]).all()
+        params, opt_state = select(finite, carry[:2], (state.params, state.opt_state))
+        counts, skipped = jnp.where(finite, counts, 0), skipped | ~finite
         weights = counts / jnp.maximum(counts.sum(), 1)
         metrics = {k: jnp.where(counts > 0, x * weights, 0).sum() for k, x in metrics.items()}
         metrics["skipped_updates"] = skipped.sum(dtype=jnp.int32)
-        return state.replace(params=carry[0], opt_state=carry[1]), metrics, counts.any()
+        return state.replace(params=params, opt_state=opt_state), metrics, counts.any()
 
     def _split(self, key: jax.Array, algorithm: Algorithm, batch: Batch) -> tuple[Batch, Any]:
         """Returns the batch, and each minibatch's key, indices and, if they differ, advantages."""

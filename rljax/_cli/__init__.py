@@ -35,6 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + stop.signal
     except KeyboardInterrupt:
         console.say("interrupted")
+        if argv is None:
+            # XLA may still be compiling on another thread, and would crash an orderly exit.
+            sys.stdout.flush()
+            os._exit(128 + signal.SIGINT)
         return 128 + signal.SIGINT
     # A simulator or a backend may refuse a request with an error of any type.
     except Exception as error:

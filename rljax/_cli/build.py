@@ -11,6 +11,7 @@ import rljax
 from rljax._agents.network import split_action_mask
 from rljax._cli import presets
 from rljax._cli import settings as table
+from rljax._cli.console import say
 from rljax._cli.presets import Settings
 from rljax._training.normalizers import initial_obs_stats
 from rljax.envs._protocol import HostEnv
@@ -71,6 +72,17 @@ def check_effect(settings: Settings, flags: Settings) -> None:
             f"the learning rate is 0 after {anneal_steps} of the {steps} steps, so the rest would "
             "learn nothing; raise --anneal-steps or --anneal-to"
         )
+
+
+def warn_of_idle_iterations(settings: Settings, iterations: int) -> None:
+    """A simulator that spends steps on resets needs more iterations than the schedule foresaw."""
+    if settings["anneal_steps"] and not settings["anneal_to"]:
+        idle = iterations - _anneal_iterations(settings)
+        if idle > iterations / 20:
+            say(
+                f"warning: the last {idle} of {iterations} iterations had a learning rate of 0, "
+                "since steps spent on resets count for --anneal-steps but not for --steps"
+            )
 
 
 def batch_size(settings: Settings) -> int:

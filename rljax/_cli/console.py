@@ -30,6 +30,11 @@ def say(message: str) -> None:
     tqdm.write(f"rljax: {message}", file=sys.stderr)
 
 
+def status(message: str) -> tqdm:
+    """A context that shows what is going on, in a terminal only, and then clears the line."""
+    return tqdm(desc=f"rljax: {message}", bar_format="{desc}", leave=False, disable=None)
+
+
 @contextlib.contextmanager
 def short_warnings() -> Iterator[None]:
     with warnings.catch_warnings():

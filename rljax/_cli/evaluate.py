@@ -11,6 +11,7 @@ import numpy as np
 import rljax
 from rljax._cli import build
 from rljax._cli import folder as files
+from rljax._cli.console import say, status
 from rljax._cli.presets import Settings
 
 
@@ -33,12 +34,16 @@ def scores(
     seed: int,
     num_episodes: int = 100,
     greedy: bool = True,
-    **options: Any,
+    max_steps: int = 100_000,
 ) -> dict[str, Any]:
     # A stream apart from training's, which starts from the same seed.
     key = jax.random.fold_in(jax.random.key(seed), 2**31 - 1)
-    episodes = trainer.evaluate(key, state, num_episodes=num_episodes, greedy=greedy, **options)
-    returns = np.asarray(episodes["episode_return"], float)
+    with status(f"playing {num_episodes} episodes of up to {max_steps:,} steps"):
+        episodes = trainer.evaluate(key, state, num_episodes, greedy=greedy, max_steps=max_steps)
+        returns = np.asarray(episodes["episode_return"], float)
+    lengths = np.asarray(episodes["episode_length"], float)
+    if cut := (lengths >= max_steps).sum():
+        say(f"warning: {cut} of {num_episodes} episodes ran to the limit of {max_steps:,} steps")
     return {
         "steps": state.steps,
         "iterations": int(state.iteration),
@@ -46,7 +51,7 @@ def scores(
         "eval_greedy": greedy,
         "eval_return_mean": float(returns.mean()),
         "eval_return_std": float(returns.std()),
-        "eval_length_mean": float(np.asarray(episodes["episode_length"], float).mean()),
+        "eval_length_mean": float(lengths.mean()),
     }
 
 

@@ -8,6 +8,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,14 @@ CONFIG = "config.json"
 METRICS = "metrics.csv"
 CHECKPOINT = "checkpoint.safetensors"
 SUMMARY = "summary.json"
+HISTORY = "history.jsonl"
 CURVE = "curve.png"
 RANKING = "ranking.csv"
 SWEEP_METRICS = "metrics.safetensors"
 HEATMAP = "heatmap.png"
-_FILES = (CONFIG, METRICS, CHECKPOINT, SUMMARY, CURVE, RANKING, SWEEP_METRICS, HEATMAP)
+_FILES = (CONFIG, METRICS, CHECKPOINT, SUMMARY, HISTORY, CURVE, RANKING, SWEEP_METRICS, HEATMAP)
 _MAX_CONFIG_BYTES = 2**20
+_PACKAGES = ("rljax", "jax", "jaxlib", "optax")
 
 
 def check_free(folder: Path) -> None:
@@ -111,6 +114,15 @@ def blame_config(folder: Path, also_flags: bool = False) -> Iterator[None]:
 
 def write_config(folder: Path, command: str, settings: Settings) -> None:
     write_json(folder / CONFIG, {"version": VERSION, "command": command} | settings)
+
+
+def record_start(folder: Path, steps: int, changes: dict[str, list[Any]]) -> None:
+    """Adds a line to the history: where a process took the run up, and with what."""
+    versions = {p.name: p.version for n in _PACKAGES for p in metadata.distributions(name=n)}
+    path = folder / HISTORY
+    earlier = path.read_bytes().rstrip() + b"\n" if path.is_file() else b""
+    line = to_json({"steps": steps, "changes": changes, "versions": versions})
+    write_atomically(path, earlier + f"{line}\n".encode())
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ import rljax
 from rljax._cli import build, pictures, tables
 from rljax._cli import folder as files
 from rljax._cli import settings as table
-from rljax._cli.console import Progress, Stopped, say
+from rljax._cli.console import Progress, Stopped, say, status
 from rljax._cli.presets import Settings
 from rljax._cli.skips import PATIENCE
 from rljax._training import memory
@@ -43,9 +43,9 @@ def sweep(flags: Settings) -> None:
     trainer, key = build.make_trainer(env, settings), jax.random.key(settings["seed"])
     options = {name: settings[name] for name in ("num_seeds", "chunk_size")}
     start = time.perf_counter()
-    result = jax.block_until_ready(
-        rljax.sweep(key, trainer, algorithms, num_iterations=0, **options)
-    )
+    with status("compiling"):
+        result = rljax.sweep(key, trainer, algorithms, num_iterations=0, **options)
+        jax.block_until_ready(result)
     compile_seconds = time.perf_counter() - start
 
     with files.create(out, "sweep", settings) as folder:

@@ -12,7 +12,7 @@ import rljax
 from rljax._cli import build, pictures, tables, tensorboard
 from rljax._cli import folder as files
 from rljax._cli import settings as table
-from rljax._cli.console import Progress, Stopped, say
+from rljax._cli.console import Progress, Stopped, say, status
 from rljax._cli.evaluate import describe, scores
 from rljax._cli.presets import Settings
 from rljax._cli.settings import flag
@@ -47,6 +47,7 @@ def _start(out: str | None, flags: Settings) -> None:
     run = _Run(env, settings)
     # Only now, so that a refused request leaves no folder in the way of the next try.
     with files.create(out, "train", settings) as folder:
+        files.record_start(folder, 0, {})
         run.finish(folder, run.no_rows)
 
 
@@ -76,6 +77,7 @@ def _resume(folder: Path, flags: Settings) -> None:
                 return
         for name, value in changes.items():
             say(f"{flag(name)} changes from {stored[name]} to {value} at step {done}")
+        files.record_start(folder, done, {name: [stored[name], x] for name, x in changes.items()})
         files.write_config(folder, "train", settings)
         run.finish(folder, history)
 
@@ -114,8 +116,9 @@ class _Run:
         self.settings, self.trainer = settings, build.make_trainer(env, settings)
         (algorithm,) = build.make_algorithms([settings])
         start = time.perf_counter()
-        self.state: Any = self.trainer.init(jax.random.key(settings["seed"]), algorithm)
-        self.no_rows = tables.to_columns(self.trainer.run(self.state, 0)[1], 0, 0)
+        with status("compiling"):
+            self.state: Any = self.trainer.init(jax.random.key(settings["seed"]), algorithm)
+            self.no_rows = tables.to_columns(self.trainer.run(self.state, 0)[1], 0, 0)
         self.compile_seconds = time.perf_counter() - start
 
     def restore(self, path: Path) -> None:
@@ -147,6 +150,8 @@ class _Run:
         steps = self.state.steps
         if progress.signal:
             raise Stopped(progress.signal, f"stopped and saved at {steps} steps; {again}")
+        build.warn_of_idle_iterations(self.settings, int(self.state.iteration))
+        say("saved; evaluating now. To skip that, press Ctrl-C, and see `rljax evaluate --help`")
         summary = scores(self.trainer, self.state, self.settings["seed"]) | {
             "compile_seconds": self.compile_seconds,
             "train_seconds": progress.seconds,

@@ -84,7 +84,8 @@ def check_space(name: str, space: PyTree) -> None:
     parts = jax.tree.leaves(space)
     if not parts or not all(isinstance(part, Discrete | Box) for part in parts):
         raise TypeError(
-            f"{name} must be an rljax.Discrete, an rljax.Box or a pytree of them, got {space!r}"
+            f"{name} must be an rljax.Discrete, an rljax.Box or a pytree of them, got {space!r}. "
+            "Another library's environment goes through rljax.envs.from_gymnasium or the like."
         )
 
 

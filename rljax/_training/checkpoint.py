@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 from jax.experimental import multihost_utils
 
+from rljax._agents.learner import LearnerState
 from rljax._core.records import PyTree
 from rljax._core.trees import is_key
 
@@ -81,7 +82,9 @@ def load(path: str | os.PathLike[str], *, like: T) -> T:
         _check_names(tensors, wanted)
         leaves = [_to_leaf(name, tensors[name], dtypes[name], x) for name, x in wanted.items()]
     except ValueError as error:
-        raise ValueError(f"{path} does not match the state to restore: {error}") from None
+        advice = "The network, num_envs, the normalisers and the algorithm must be as they were"
+        advice = f". {advice}" * isinstance(like, LearnerState)
+        raise ValueError(f"{path} does not match the state to restore: {error}{advice}") from None
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 

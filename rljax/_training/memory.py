@@ -7,6 +7,7 @@ from functools import partial
 import jax
 from jax.extend.core import Var
 
+from rljax._agents.algorithm import Algorithm
 from rljax._agents.network import AnyNetwork, apply_one, first_carry
 from rljax._core.records import PyTree
 from rljax.envs._protocol import TimeStep
@@ -34,6 +35,12 @@ def estimate(
     state = 3 * size_in_bytes(params) + num_envs * size_in_bytes((env_state, step.obs))
     # Two observations, the other per-step fields, and a layer's input and output.
     return state, num_envs * length * (2 * size_in_bytes(step.obs) + 48 + 2 * widest)
+
+
+def plan_bytes(algorithm: Algorithm, batch_size: int) -> int:
+    """The bytes of one update's indices and metrics, which are laid out for all its epochs."""
+    indices = 4 * batch_size if algorithm.num_minibatches > 1 else 0
+    return algorithm.num_epochs * (indices + algorithm.num_minibatches * METRICS_BYTES // 2)
 
 
 def check_memory(needed: float, num_devices: int, request: str, remedy: str) -> None:

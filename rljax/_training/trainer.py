@@ -17,7 +17,7 @@ from rljax._agents.learner import Learner
 from rljax._agents.network import AnyNetwork, Network, first_carry
 from rljax._agents.schedules import at_iteration
 from rljax._agents.trajectory import Trajectory, checked
-from rljax._core.checks import check_choice, check_int, check_same_shape, is_traced
+from rljax._core.checks import check_choice, check_int, check_key, check_same_shape, is_traced
 from rljax._core.records import PyTree
 from rljax._core.spaces import check_space
 from rljax._core.trees import repeat
@@ -29,7 +29,7 @@ from rljax._training.normalizers import Counter, RunningStats
 from rljax._training.policy import Policy, picker
 from rljax._training.rollout import PureRunner
 from rljax._training.sharding import REPLICATED, Layout
-from rljax._training.state import Actors, TrainState
+from rljax._training.state import Actors, TrainState, check_state
 from rljax._training.successors import with_values
 from rljax.envs._protocol import Env, HostEnv
 
@@ -89,6 +89,7 @@ class Trainer:
 
     def init(self, key: jax.Array, algorithm: Algorithm) -> TrainState:
         """Returns a state: the learner state's fields, `.obs_stats` and `.steps`."""
+        check_key(key)
         program = self._program("init", self._init, (REPLICATED,) * 2, self._layout.state)
         return program(key, with_arrays(algorithm))
 
@@ -96,8 +97,9 @@ class Trainer:
         """Collects and updates `num_iterations` times. Each metric has shape `[num_iterations]`.
 
         `state` stays usable. Runs of up to 1,024 iterations share one compiled program, and one
-        of 0 iterations only compiles it.
+        of 0 iterations only compiles it; on a host environment that ends the episodes under way.
         """
+        self._check_state(state)
         check_int("num_iterations", num_iterations, 0)
         request = f"the metrics of num_iterations={num_iterations}"
         memory.check_memory(num_iterations * memory.METRICS_BYTES, 1, request, "run in chunks")
@@ -116,6 +118,7 @@ class Trainer:
 
     def collect(self, state: TrainState) -> tuple[TrainState, Trajectory]:
         """One rollout, with leaves `[T, B, ...]`: `obs` as the network saw it, rewards unscaled."""
+        self._check_state(state)
         specs = self._layout.state, self._layout.trajectory
         if not isinstance(self._runner, HostRunner):
             return self._program("collect", self._collect, specs[:1], specs)(state)
@@ -128,6 +131,7 @@ class Trainer:
 
     def update(self, state: TrainState, trajectory: Trajectory) -> tuple[TrainState, Metrics]:
         """Learns from what `collect` gave, once for each `collect`. The metrics are scalars."""
+        self._check_state(state)
         layout = self._layout
         specs = (layout.state, layout.trajectory), (layout.state, REPLICATED)
         return self._program("update", self._update, *specs)(state, checked(trajectory))
@@ -145,6 +149,7 @@ class Trainer:
 
         Returns `episode_return`, `episode_length` and `info/<name>`, each `[num_episodes]`.
         """
+        check_key(key)
         check_int("num_episodes", num_episodes)
         check_int("max_steps", max_steps)
         play: Any = partial(self._runner.evaluate, num_episodes=num_episodes, greedy=greedy)
@@ -158,6 +163,7 @@ class Trainer:
         self, key: jax.Array, state: Any, obs: PyTree, carry: PyTree = None, *, greedy: bool = False
     ) -> tuple[PyTree, PyTree]:
         """The action for one raw observation, and the next carry; `None` starts an episode."""
+        check_key(key)
         if carry is not None and isinstance(self._network, Network):
             raise ValueError("carry is set, but the network is not recurrent")
 
@@ -180,9 +186,9 @@ class Trainer:
         Its distribution's `to_action` gives what the environment takes, within any `Box`.
         """
         params, obs_stats = self._weights(state)
-        if self._normalize_obs:
+        if obs_stats is not None:
             params = {"params": params, "obs_stats": obs_stats}
-        return self._policy.standalone(self._normalize_obs), params
+        return self._policy.standalone(obs_stats is not None), params
 
     # What follows sees one device's environments, and runs inside a compiled program.
 
@@ -192,6 +198,9 @@ class Trainer:
         local = 1 if layout.mesh is None else len(layout.mesh.local_devices)
         needed = sum(self._memory) * local / layout.size
         memory.check_memory(needed, local, request, "lower one of them")
+        plan = memory.plan_bytes(algorithm, self._num_envs // layout.size * self._length)
+        request = f"num_epochs={algorithm.num_epochs} on this batch"
+        memory.check_memory(needed + plan * local, local, request, "lower it")
 
         keys, size = jax.random.split(key, 2 + self._num_envs), self._num_envs // layout.size
         key, params_key = keys[0], keys[1]
@@ -279,7 +288,14 @@ class Trainer:
         return state, jax.device_put(jax.tree.map(lambda *x: np.stack(x), *rows))
 
     def _weights(self, state: Any) -> tuple[PyTree, PyTree]:
-        return state.params, state.obs_stats if self._normalize_obs else None
+        """The parameters, and the statistics that they were trained under, by whichever trainer."""
+        for name in ("params", "obs_stats")[: 1 + self._normalize_obs]:
+            if not hasattr(state, name):
+                raise TypeError(f"state must have .{name}, got a {type(state).__name__}")
+        return state.params, getattr(state, "obs_stats", None)
+
+    def _check_state(self, state: TrainState) -> None:
+        check_state(state, self._num_envs, self._normalize_obs, self._normalize_rewards)
 
     def _program(
         self,

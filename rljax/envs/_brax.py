@@ -11,6 +11,8 @@ from rljax.envs._adapter import Adapter, features, layers
 from rljax.envs._lookup import check_name, require
 from rljax.envs._protocol import Env, TimeStep
 
+_REQUIREMENT = 'brax "mujoco<4" "mujoco-mjx<4"'
+
 
 def from_brax(env: Any, *, episode_length: int | None = None) -> Env:
     """Adapts a Brax environment. Actions are in `[-1, 1]` and `state.metrics` is the `info`.
@@ -27,7 +29,7 @@ def from_brax(env: Any, *, episode_length: int | None = None) -> Env:
     if not hasattr(env, "action_size"):
         raise TypeError(f"env must be a Brax environment, got {env!r}")
     check_range("episode_length", episode_length, low=1)
-    time_limit = require("brax.envs.wrappers.training", "brax").EpisodeWrapper
+    time_limit = require("brax.envs.wrappers.training", _REQUIREMENT).EpisodeWrapper
     chain = layers(env, "env")
     if not any(isinstance(layer, time_limit) for layer in chain):
         return _Brax(time_limit(chain[0], 1000 if episode_length is None else episode_length, 1))
@@ -38,7 +40,7 @@ def from_brax(env: Any, *, episode_length: int | None = None) -> Env:
 
 def make(name: str, /, episode_length: int | None = None, **options: Any) -> Env:
     """A registered task; the other options go to its constructor."""
-    envs = require("brax.envs", "brax")
+    envs = require("brax.envs", _REQUIREMENT)
     # Brax has no public list of its tasks.
     check_name("brax", name, envs._envs)
     return from_brax(envs.get_environment(name, **options), episode_length=episode_length)

@@ -1,6 +1,7 @@
 """Tells the author of an environment what is wrong with it."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from rljax.envs._spaces import random_action
 
 _NUM_STEPS = 200
 _NUM_COPIES = 2
+_FIRST_OF_RESET = ". Does reset return (env_state, obs), in that order?"
 
 
 def check(env: Any) -> None:
@@ -33,10 +35,7 @@ def check(env: Any) -> None:
     try:
         check_space("action_space", env.action_space)
     except TypeError as error:
-        raise ValueError(
-            f"{error}. Another library's environment goes through rljax.envs.from_gymnasium, "
-            "from_gymnax or the like."
-        ) from None
+        raise ValueError(str(error)) from None
 
     play = _play_host if host else _play_pure
     _expect(
@@ -50,7 +49,7 @@ def check(env: Any) -> None:
 
 def _play_pure(env: Any) -> list[TimeStep]:
     reset = _compile(env.reset, "reset", "(env_state, obs)")
-    step = _compile(env.step, "step", "(env_state, rljax.TimeStep(...))")
+    step = _compile(env.step, "step", "(env_state, rljax.TimeStep(...))", _FIRST_OF_RESET)
     rng, keys = np.random.default_rng(0), iter(jax.random.split(jax.random.key(0), 2 * _NUM_STEPS))
     history, ended = [], True
     for _ in range(_NUM_STEPS):
@@ -99,12 +98,14 @@ def _play_host(env: HostEnv) -> list[TimeStep]:
     return history
 
 
-def _compile(function: Callable[..., Any], name: str, form: str) -> Callable[..., Any]:
+def _compile(
+    function: Callable[..., Any], name: str, form: str, hint: str = ""
+) -> Callable[..., Any]:
     # A new lambda is traced anew, which shows what depends on hidden Python state.
     jitted = jax.jit(lambda *arguments: function(*arguments))
 
     def call(*arguments: Any) -> Any:
-        with _blame(f"{name} fails under jax.jit"):
+        with _blame(f"{name} fails under jax.jit", hint):
             result = jitted(*arguments)
         pair = isinstance(result, tuple | list) and len(result) == 2
         _expect(pair, f"{name} must return {form}, got {jax.tree.structure(result)}.")
@@ -142,7 +143,14 @@ def _check_obs(space: PyTree, obs: PyTree, name: str, *, acts: bool) -> None:
         where = f"{name}{jax.tree_util.keystr(path)}"
         _expect(not is_key(x), f"{where} is a key.")
         _expect(np.isfinite(x).all(), f"{where} is not finite.")
-    if not isinstance(obs, dict) or obs.get("action_mask") is None:
+    if not isinstance(obs, dict):
+        return
+    if obs.get("action_mask") is None:
+        for entry in map(str, obs.keys() - {"action_mask"}):
+            _expect(
+                not re.fullmatch(r"actions?[\W_]?masks?", entry, re.IGNORECASE),
+                f"{name}[{entry!r}] would mask nothing; name it 'action_mask'.",
+            )
         return
     structure: Any = jax.tree.structure(space)
     with _blame("action_mask must have the action space's structure, with None for no mask"):
@@ -190,8 +198,9 @@ def _expect(condition: Any, message: str) -> None:
 
 
 @contextlib.contextmanager
-def _blame(what: str) -> Iterator[None]:
+def _blame(what: str, if_not_found: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ValueError(f"{what}. {type(error).__name__}: {error}") from error
+        hint = if_not_found * isinstance(error, LookupError | AttributeError)
+        raise ValueError(f"{what}. {type(error).__name__}: {error}{hint}") from error

@@ -265,3 +265,13 @@ def test_a_broken_subclass_is_told_what_is_wrong():
         rljax.PPO(learning_rate=optax.linear_schedule(1.0, 0.0, 3))
     with pytest.raises(TypeError, match="function of the learning rate"):
         rljax.PPO(optimizer=optax.sgd(0.1))
+
+
+def test_an_overflow_in_the_optimiser_undoes_the_update():
+    algorithm = rljax.VPG(
+        optimizer=optax.sgd, learning_rate=1e30, max_grad_norm=None, normalize_advantages="none"
+    )
+    steps = random_trajectory()
+    state, metrics = update(algorithm, steps.replace(reward=1e12 * steps.reward))
+    assert metrics["skipped_updates"] == 1
+    assert_close(state.params, PARAMS, 0)

@@ -121,6 +121,15 @@ def test_a_signal_saves_and_frees_the_folder(start, refused, assert_resumes, num
     assert_resumes(folder)
 
 
+def test_ctrl_c_during_compilation_exits_cleanly(start):
+    process = start(*MODULE, *TRAIN, "--hidden-sizes", 7, "--out", "run", JAX_LOG_COMPILES="1")
+    assert any("to MLIR module conversion jit(_init)" in line for line in process.stderr)
+    time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    assert "rljax: interrupted" in wait(process, 130)[1]
+    assert not Path("run").exists()
+
+
 def test_a_run_survives_being_killed_again_and_again(start, assert_resumes):
     folder = Path("run")
     argv = *TRAIN, *ENDLESS, "--checkpoint-seconds", 0, "--out", folder

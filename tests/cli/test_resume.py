@@ -1,8 +1,10 @@
 """`--resume`, with changed flags and after a crash at any point."""
 
+import json
 import os
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
@@ -76,6 +78,13 @@ def test_a_new_learning_rate_is_honoured_and_kept(cli, finished, run):
     result = cli("train", "--resume", run, "--steps", 2 * STEPS, "--learning-rate", 0)
     assert f"--learning-rate changes from 0.01 to 0.0 at step {STEPS}" in result.err
     cli("train", "--resume", run, "--steps", 3 * STEPS)
+    history = [json.loads(line) for line in (run / "history.jsonl").read_text().splitlines()]
+    assert [(line["steps"], line["changes"]) for line in history] == [
+        (0, {}),
+        (STEPS, {"steps": [STEPS, 2 * STEPS], "learning_rate": [0.01, 0]}),
+        (2 * STEPS, {"steps": [2 * STEPS, 3 * STEPS]}),
+    ]
+    assert history[-1]["versions"]["jax"] == jax.__version__
     before, after = tensors(finished), tensors(run)
     assert after["iteration"] == 3 * before["iteration"]
     weights = [name for name in before if name.startswith("params/")]

@@ -76,3 +76,10 @@ def test_other_libraries(cli, tmp_path, name):
     # EnvPool spends steps on resets, and those do not count.
     steps = json.loads(cli("evaluate", ".", "--json").out)["steps"]
     assert 2 * STEPS - BATCH < steps == read_csv(tmp_path / "metrics.csv")[-1]["steps"] <= 2 * STEPS
+
+
+@pytest.mark.slow
+def test_a_rate_that_reaches_0_early_is_pointed_out(cli):
+    pytest.importorskip("envpool")
+    flags = "--anneal-to", 0, "--anneal-steps", STEPS, "--out", "."
+    assert "had a learning rate of 0" in cli("train", "envpool:Blackjack-v1", *FLAGS, *flags).err

@@ -21,7 +21,7 @@ from tests.cli.tiny import BATCH, STEPS, TRAIN, contents, outcome, read_csv, rea
 def test_a_run_folder(finished):
     assert contents(finished).keys() == {
         *(".lock", "config.json", "metrics.csv", "checkpoint.safetensors"),
-        *("summary.json", "curve.png"),
+        *("summary.json", "history.jsonl", "curve.png"),
     }
     config, summary = (read_json(finished / f"{name}.json") for name in ("config", "summary"))
     assert (config["version"], config["env"], config["learning_rate"]) == (1, "CartPole-v1", 0.01)
@@ -154,7 +154,9 @@ def test_evaluate_repeats_the_summary_and_changes_nothing(cli, run):
 
 def test_evaluate_honours_its_flags(cli, finished):
     argv = "evaluate", finished, "--json", "--num-episodes", 3, "--no-greedy", "--max-steps", 5
-    result = json.loads(cli(*argv).out)
+    printed = cli(*argv)
+    result = json.loads(printed.out)
+    assert "3 of 3 episodes ran to the limit of 5 steps" in printed.err
     assert (result["eval_episodes"], result["eval_greedy"]) == (3, False)
     # No pole falls within five steps.
     assert (result["eval_return_mean"], result["eval_return_std"]) == (5, 0)

@@ -69,6 +69,7 @@ def test_faults_in_step(change, message):
         (lambda: (obs(), ()), "is the order"),
         (lambda: (0.0, obs(a=(True,) * 3)), r"must have shape \(2,\), got \(3,\)"),
         (lambda: (0.0, obs(a=(0.0, -1e9))), "must be true or false"),
+        (lambda: (0.0, {"action_masks": jnp.ones(2)}), "would mask nothing; name it 'action_mask'"),
         (lambda: (0.0, obs(b=jnp.ones(1))), "a Box has no mask"),
         (lambda: (0.0, {"action_mask": jnp.ones(2)}), "the action space's structure"),
     ],
@@ -84,6 +85,9 @@ def test_faults_in_the_interface():
     with pytest.raises(ValueError, match="from_gymnasium"):
         rljax.envs.check(gymnasium.make("CartPole-v1"))
     env = Walk()
+    env.step = lambda key, x, action: x.position
+    with pytest.raises(ValueError, match=r"Does reset return \(env_state, obs\)"):
+        rljax.envs.check(env)
     env.step = lambda key, x, action: (x, obs(), 1.0, False, False)
     with pytest.raises(ValueError, match="step must return"):
         rljax.envs.check(env)

@@ -292,3 +292,48 @@ def test_bad_calls_are_refused_by_name(started):
         trainer.act(KEY, state, np.zeros((2, 4)))
     with pytest.raises(ValueError, match="not recurrent"):
         trainer.act(KEY, state, np.zeros(4), carry=np.zeros(1))
+    for call in (lambda: trainer.init(0, PPO), lambda: trainer.evaluate(state, KEY)):
+        with pytest.raises(TypeError, match="key must be one key"):
+            call()
+    with pytest.raises(TypeError, match=r"state must be .* got a tuple"):
+        trainer.run((state, {}), 1)
+    with pytest.raises(TypeError, match=r"state must have \.params"):
+        trainer.evaluate(KEY, state.params)
+    with pytest.raises(ValueError, match=r"num_epochs=1000000000000 .* GiB"):
+        trainer.init(KEY, PPO.replace(num_epochs=10**12))
+    with pytest.raises(TypeError, match=r"activation must be a function.*'relu'"):
+        rljax.mlp(rljax.Discrete(2), activation="relu")
+
+
+@pytest.mark.parametrize(
+    "change", [dict(num_envs=2), dict(normalize_obs=False), dict(normalize_rewards=False)], ids=str
+)
+def test_a_state_made_with_other_options_does_not_train(started, change):
+    trainer, state = started
+    other = cartpole(**dict(normalize_obs=True, normalize_rewards=True) | change)
+    for call in (
+        lambda: other.run(state, 1),
+        lambda: other.collect(state),
+        lambda: other.update(state, None),
+        lambda: trainer.run(jax.eval_shape(other.init, KEY, PPO), 1),
+    ):
+        with pytest.raises(ValueError, match=next(iter(change))):
+            call()
+
+
+def test_another_trainer_acts_with_the_statistics_of_the_state(started):
+    trainer, state = started
+    state, other = trainer.run(state, 2)[0], cartpole(num_envs=2)
+    assert_close(other.evaluate(KEY, state, 5), trainer.evaluate(KEY, state, 5), 0)
+    (ours, params), (theirs, their_params) = trainer.policy(state), other.policy(state)
+    assert_close(theirs.apply(their_params, np.ones(4))[1], ours.apply(params, np.ones(4))[1], 0)
+
+
+@pytest.mark.parametrize("truncate", [True, False])
+def test_an_infinite_final_observation_is_skipped_unless_the_task_ended(truncate):
+    env = Clock(length=2, truncate=truncate, fault="obs", value=np.inf)
+    trainer = rljax.Trainer(env, rljax.mlp(env.action_space, hidden_sizes=(2,)), rollout_length=128)
+    start = trainer.init(KEY, rljax.VPG())
+    state, metrics = trainer.run(start, 1)
+    assert metrics["skipped_updates"] == truncate
+    assert (distance(state.params, start.params) == 0) == truncate
