@@ -26,17 +26,15 @@ MINATAR = (
     "--activation relu --shared --num-envs 64 --rollout-length 64 --num-epochs 2 "
     "--num-minibatches 8 --learning-rate 2e-3 --entropy-coef 0.1 --no-normalize-obs"
 )
-# CleanRL's batch of 2,048 steps, from 16 copies in place of one: a third of the time.
-MUJOCO = "--preset cleanrl --num-envs 16 --rollout-length 128"
 VPG = "CartPole-v1 --algorithm vpg"
 MAX_ENTROPY = "--entropy-method max --normalize-advantages none --entropy-coef 0.01"
 RECALL = "gymnax:MemoryChain-bsuite --steps 200000"
 # Each row is the command's arguments, the number of seeds and the score to compare with.
 SUITES: dict[str, list[tuple[str, int, float | None]]] = {
     "published": [
-        (f"envpool:Hopper-v4 {MUJOCO}", 3, 2383),
-        (f"envpool:HalfCheetah-v4 {MUJOCO}", 3, 1443),
-        (f"envpool:InvertedPendulum-v4 {MUJOCO}", 3, 963),
+        ("envpool:Hopper-v4 --preset cleanrl", 3, 2383),
+        ("envpool:HalfCheetah-v4 --preset cleanrl", 3, 1443),
+        ("envpool:InvertedPendulum-v4 --preset cleanrl", 3, 963),
         ("CartPole-v1 --preset cleanrl", 3, 490.04),
         ("gymnasium:CartPole-v1 --preset cleanrl", 3, 490.04),
         ("gymnax:Acrobot-v1 --preset cleanrl", 3, -86.36),
