@@ -48,6 +48,7 @@ def contenders(work: tuple[int, ...], rejax_python: str, on_cpu: bool) -> dict[s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--compiles", type=int, default=3, help="for rljax and default Rejax")
     parser.add_argument("--only", default="", help="a regular expression that picks workloads")
     parser.add_argument("--json", type=Path, help="also write the ratios to this file")
     args = parser.parse_args()
@@ -61,20 +62,27 @@ def main() -> None:
     )
     rejax_python = environment("rejax", "rejax==0.1.3", "gymnax==0.0.9", *same_jax)
 
-    print("| work | contender | thousand steps a second | × Rejax | compile |")
+    print("| work | contender | thousand steps a second | × Rejax | seconds to compile |")
     print("| --- | --- | ---: | ---: | ---: |")
     ratios = {}
     for title, work in (ON_CPU if on_cpu else ON_ACCELERATOR).items():
         if not re.search(args.only, title):
             continue
-        results = race("ppo_worker.py", contenders(work, rejax_python, on_cpu), args.repeats)
+        field = contenders(work, rejax_python, on_cpu)
+        results = race("ppo_worker.py", field, args.repeats)
+        compiles = {name: [seconds] for name, (seconds, _) in results.items()}
+        for _ in range(args.compiles - 1):
+            rivals = dict(list(field.items())[:2])
+            for name, (seconds, _) in race("ppo_worker.py", rivals, 0).items():
+                compiles[name].append(seconds)
         speeds = {name: np.prod(work[:4]) / seconds for name, (_, seconds) in results.items()}
         peer = max(np.median(x) for name, x in speeds.items() if "thread" in name)
         ratios[title] = {name: np.median(x) / peer for name, x in speeds.items()}
-        for name, (compiling, _) in results.items():
+        for name, seconds in compiles.items():
+            compiling = spread(np.array(seconds), 1) if seconds[1:] else f"{seconds[0]:.1f}"
             print(
                 f"| {title * (name == 'rljax')} | {name} | {spread(speeds[name] / 1e3)} | "
-                f"{ratios[title][name]:.2f} | {compiling:.1f} s |",
+                f"{ratios[title][name]:.2f} | {compiling} |",
                 flush=True,
             )
     if args.json:

@@ -15,6 +15,7 @@ from tests.support import ROOT, run_python
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 NEEDS = {"environments.md": ["gymnax", "brax", "jumanji"], "networks.md": ["flax.nnx", "equinox"]}
+SLOW = [*NEEDS, "algorithms.md", "sweeps.md"]
 
 
 def blocks(page, language):
@@ -24,7 +25,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (page in NEEDS))
+        pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW))
         for page in PAGES
         if blocks(page, "python") and page != "command-line.md"
     ],

@@ -177,7 +177,8 @@ class Learner:
         carry, (metrics, counts, skipped) = jax.lax.scan(step, carry, plan)
         # A finite gradient can still overflow in the optimiser. That undoes the whole update.
         finite = jnp.isfinite(ravel_pytree(carry[0])[0]).all()
-        params, opt_state = select(finite, carry[:2], (state.params, state.opt_state))
+        old = state.params, state.opt_state
+        params, opt_state = jax.lax.cond(finite, lambda: carry[:2], lambda: old)
         counts, skipped = jnp.where(finite, counts, 0), skipped | ~finite
         weights = counts / jnp.maximum(counts.sum(), 1)
         metrics = {k: jnp.where(counts > 0, x * weights, 0).sum() for k, x in metrics.items()}

@@ -23,12 +23,12 @@ def start(name, algorithm, options=None, hidden_sizes=(64, 64), **settings):
     return trainer, trainer.init(KEY, algorithm)
 
 
-def learn(trainer, state, num_iterations):
+def learn(trainer, state, num_iterations, episodes=32):
     """The mean returns of the untrained policy, which is all but random, and of the trained one."""
     trained, metrics = trainer.run(state, num_iterations)
     assert not metrics["skipped_updates"].any()
     returns = [
-        float(trainer.evaluate(KEY, s, 32, greedy=False)["episode_return"].mean())
+        float(trainer.evaluate(KEY, s, episodes, greedy=False)["episode_return"].mean())
         for s in (state, trained)
     ]
     print("untrained and trained:", returns)
@@ -68,8 +68,9 @@ def test_a_masked_jumanji_task_is_learnt():
         rollout_length=16,
         normalize_obs=True,
     )
-    random, trained, _ = learn(trainer, state, 100)
-    assert trained > 1.3 * random
+    random, trained, _ = learn(trainer, state, 100, episodes=2000)
+    # The gain is near 0.75, and an episode's return varies by less than 1.
+    assert trained > random + 0.4
 
 
 def test_a_costly_reset_runs_only_where_an_episode_ended(monkeypatch):
