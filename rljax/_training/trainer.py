@@ -122,7 +122,7 @@ class Trainer:
         specs = self._layout.state, self._layout.trajectory
         if not isinstance(self._runner, HostRunner):
             return self._program("collect", self._collect, specs[:1], specs)(state)
-        key, rollout_key, _ = self._layout.split(state.key)
+        key, rollout_key, _ = self._program("split", self._layout.split)(state.key)
         state = state.replace(key=key, actors=self._runner.resume(state.key, key, state.actors))
         rollout = self._runner.rollout(
             rollout_key, self._weights(state), state.actors, self._length
