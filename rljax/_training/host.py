@@ -1,14 +1,12 @@
 """Rollouts and evaluation of a host environment, with the compiled policy."""
 
 import contextlib
-import math
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from rljax._agents.algorithm import Metrics
@@ -18,6 +16,7 @@ from rljax._core.checks import is_traced
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat
 from rljax._training.episodes import episode_metrics
+from rljax._training.joined import Shapes, join, separate, shapes_to_join
 from rljax._training.policy import Policy, with_noise
 from rljax._training.rollout import transition
 from rljax._training.state import Actors
@@ -25,10 +24,7 @@ from rljax.envs._protocol import HostEnv, Simulator, TimeStep
 
 # Evaluation opens no more copies than this; each may be a process of its own.
 MAX_EVALUATION_ENVS = 16
-# A joined array may be copied out again at every step, which only pays for a small one.
-MAX_JOINED_SIZE = 4096
 
-Shapes = tuple[tuple[int, ...] | None, ...]
 # (randomness, step, distribution) -> sample
 Pick = Callable[[PyTree, jax.Array, Any], PyTree]
 
@@ -134,12 +130,10 @@ class HostRunner:
         go in as one, and an action that is the sample itself comes out once.
         """
         leaves, structure = jax.tree.flatten(jax.device_put((weights, randomness)))
-        shapes = tuple(
-            x.shape if x.dtype == np.float32 and x.size <= MAX_JOINED_SIZE else None for x in leaves
-        )
+        shapes = shapes_to_join(leaves)
         if (name := (pick, structure, shapes)) not in self._programs:
             self._programs[name] = jax.jit(partial(_act, self.policy, *name))
-        program = partial(self._programs[name], _join(leaves, shapes))
+        program = partial(self._programs[name], join(leaves, shapes))
 
         def act(*args: Any) -> tuple[PyTree, PyTree, PyTree]:
             sample, action, carry = program(*args)
@@ -148,20 +142,6 @@ class HostRunner:
             return sample, sample if action is None else action, carry
 
         return act
-
-
-@partial(jax.jit, static_argnums=1)
-def _join(leaves: list[jax.Array], shapes: Shapes) -> list[jax.Array]:
-    """The leaves whose shapes are given as one vector, then the others."""
-    small = [x.ravel() for x, shape in zip(leaves, shapes, strict=True) if shape is not None]
-    others = [x for x, shape in zip(leaves, shapes, strict=True) if shape is None]
-    return [jnp.concatenate([np.zeros(0, np.float32), *small]), *others]
-
-
-def _separate(joined: list[jax.Array], shapes: Shapes) -> list[jax.Array]:
-    ends = np.cumsum([math.prod(shape) for shape in shapes if shape is not None], dtype=int)
-    small, others = iter(jnp.split(joined[0], ends)), iter(joined[1:])
-    return [next(others) if shape is None else next(small).reshape(shape) for shape in shapes]
 
 
 def _act(
@@ -175,7 +155,7 @@ def _act(
     carry: PyTree,
     ended: Any,
 ) -> tuple[PyTree, PyTree, PyTree]:
-    weights, randomness = structure.unflatten(_separate(joined, shapes))
+    weights, randomness = structure.unflatten(separate(joined, shapes))
     if ended is not None:
         carry = reset_carry(policy.network, carry, ended)
     sample, action, carry = policy.act(weights, obs, carry, partial(pick, randomness, t))
