@@ -24,6 +24,13 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
 from rljax._cli import main
 sys.exit(main(sys.argv[2:]))
 """
+# A shell starts its background jobs with SIGINT ignored, and their children inherit that.
+INTERRUPTIBLE = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+from rljax._cli import main
+sys.exit(main())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -122,8 +129,9 @@ def test_a_signal_saves_and_frees_the_folder(start, refused, assert_resumes, num
 
 
 def test_ctrl_c_during_compilation_exits_cleanly(start):
-    process = start(*MODULE, *TRAIN, "--hidden-sizes", 7, "--out", "run", JAX_LOG_COMPILES="1")
-    assert any("to MLIR module conversion jit(_init)" in line for line in process.stderr)
+    argv = *TRAIN, "--hidden-sizes", 7, "--out", "run"
+    process = start("-c", INTERRUPTIBLE, *argv, JAX_LOG_COMPILES="1")
+    assert any("MLIR module conversion jit(repeat_iteration)" in line for line in process.stderr)
     time.sleep(0.1)
     process.send_signal(signal.SIGINT)
     assert "rljax: interrupted" in wait(process, 130)[1]
