@@ -16,6 +16,8 @@ COMPILER_OPTIONS = {
     # Spares the copies of the optimiser's moments at each step.
     "xla_cpu_copy_insertion_use_region_analysis": True,
 }
+# XLA would cut large kernels into a part for each device's thread, though all of them are busy.
+ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def configure_cpu(num_devices: int | None = None) -> None:
@@ -52,8 +54,9 @@ def configure_cpu(num_devices: int | None = None) -> None:
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit`, with `COMPILER_OPTIONS` on a CPU."""
-    plain, quick = jax.jit(function), jax.jit(function, compiler_options=COMPILER_OPTIONS)
+    """`jax.jit`, with the options above on a CPU."""
+    options = COMPILER_OPTIONS | (ONE_THREAD if os.environ.get("PJRT_NPROC") == "1" else {})
+    plain, quick = jax.jit(function), jax.jit(function, compiler_options=options)
 
     def call(*args: Any) -> Any:
         # Only an outermost jit may have options. Inside another, even a constant is traced.
