@@ -1,11 +1,10 @@
 """An algorithm is a record of hyperparameters with a loss."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -129,10 +128,6 @@ class Algorithm(Record):
                 raise TypeError(f"{name} must be a number or an rljax.anneal, got {value!r}")
             for number in (value.start, value.end) if is_schedule(value) else (value,):
                 check_range(name, number, low, high)
-
-    def _with(self, **values: Any) -> Self:
-        """As `replace`, without checking or warning again."""
-        return copy.copy(self)._set(**values)
 
 
 def weighted(coef: Any, x: jax.Array) -> Any:

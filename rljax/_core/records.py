@@ -1,5 +1,6 @@
 """Immutable, keyword-only records that are pytrees."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Iterable
@@ -53,6 +54,10 @@ class Record:
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with the given fields changed."""
         return dataclasses.replace(self, **changes)
+
+    def _with(self, **values: Any) -> Self:
+        """As `replace`, without checking or warning again."""
+        return copy.copy(self)._set(**values)
 
     def _set(self, **values: Any) -> Self:
         """Writes fields in place, unchecked. Only for a record that is still being built."""

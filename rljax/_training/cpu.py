@@ -53,6 +53,9 @@ def configure_cpu(num_devices: int | None = None) -> None:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+_constant = jax.jit(lambda: 0)
+
+
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit`, with the options above on a CPU."""
     options = COMPILER_OPTIONS | (ONE_THREAD if os.environ.get("PJRT_NPROC") == "1" else {})
@@ -60,7 +63,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         # Only an outermost jit may have options. Inside another, even a constant is traced.
-        outermost = not is_traced((args, jax.device_put(0)))
+        outermost = not is_traced((args, _constant()))
         return (quick if outermost and jax.default_backend() == "cpu" else plain)(*args)
 
     return call

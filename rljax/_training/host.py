@@ -129,7 +129,7 @@ class HostRunner:
         Each array that goes in or out costs more than a small layer does. So the small constants
         go in as one, and an action that is the sample itself comes out once.
         """
-        leaves, structure = jax.tree.flatten(jax.device_put((weights, randomness)))
+        leaves, structure = jax.tree.flatten((weights, randomness))
         shapes = shapes_to_join(leaves)
         if (name := (pick, structure, shapes)) not in self._programs:
             self._programs[name] = jax.jit(partial(_act, self.policy, *name))
@@ -180,9 +180,12 @@ def _mode(key: jax.Array, t: jax.Array, distribution: Any) -> PyTree:
     return distribution.mode()
 
 
+_key_data = jax.jit(jax.random.key_data)
+
+
 def _position(key: jax.Array, obs: PyTree) -> list[bytes]:
     # The key alone would not do: runs from one seed with different settings share their keys.
-    return [np.asarray(x).tobytes() for x in jax.tree.leaves((jax.random.key_data(key), obs))]
+    return [np.asarray(x).tobytes() for x in jax.tree.leaves((_key_data(key), obs))]
 
 
 def _seed(key: jax.Array) -> int:

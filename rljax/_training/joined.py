@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,9 @@ MAX_SIZE = 4096
 Shapes = tuple[tuple[int, ...] | None, ...]
 
 
-def shapes_to_join(leaves: list[jax.Array]) -> Shapes:
-    return tuple(x.shape if x.dtype == np.float32 and x.size <= MAX_SIZE else None for x in leaves)
+def shapes_to_join(leaves: list[Any]) -> Shapes:
+    small = (getattr(x, "dtype", None) == np.float32 and x.size <= MAX_SIZE for x in leaves)
+    return tuple(x.shape if fits else None for x, fits in zip(leaves, small, strict=True))
 
 
 @partial(jax.jit, static_argnums=1)

@@ -123,7 +123,7 @@ class Trainer:
         if not isinstance(self._runner, HostRunner):
             return self._program("collect", self._collect, specs[:1], specs)(state)
         key, rollout_key, _ = self._program("split", self._layout.split)(state.key)
-        state = state.replace(key=key, actors=self._runner.resume(state.key, key, state.actors))
+        state = state._with(key=key, actors=self._runner.resume(state.key, key, state.actors))
         rollout = self._runner.rollout(
             rollout_key, self._weights(state), state.actors, self._length
         )
@@ -278,9 +278,9 @@ class Trainer:
     # Host-side helpers.
 
     def _run_on_host(self, state: TrainState, num_iterations: int) -> tuple[TrainState, Metrics]:
-        rows = []
+        rows, update = [], self._program("update", self._update)
         for _ in range(num_iterations):
-            state, metrics = self.update(*self.collect(state))
+            state, metrics = update(*self.collect(state))
             rows.append(jax.device_get(metrics))
         if not rows:
             # To compile, take one iteration and drop it. The next starts new episodes.
