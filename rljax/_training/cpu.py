@@ -15,6 +15,8 @@ COMPILER_OPTIONS = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Spares the copies of the optimiser's moments at each step.
     "xla_cpu_copy_insertion_use_region_analysis": True,
+    # Processors with AVX-512 would otherwise use half their registers' width.
+    "xla_cpu_prefer_vector_width": 512,
 }
 # XLA would cut large kernels into a part for each device's thread, though all of them are busy.
 ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
