@@ -1,14 +1,11 @@
 """The on-policy reinforcement-learning core for JAX."""
 
 from rljax import compat, envs, plot
-from rljax._agents.algorithm import Algorithm
-from rljax._agents.architectures import cnn, gru, mlp
-from rljax._agents.learner import Learner
-from rljax._agents.network import Network, RecurrentNetwork
-from rljax._agents.ppo import PPO
-from rljax._agents.schedules import anneal
-from rljax._agents.trajectory import Trajectory
-from rljax._agents.vpg import VPG
+from rljax._algorithms.algorithm import Algorithm
+from rljax._algorithms.ppo import PPO
+from rljax._algorithms.schedules import anneal
+from rljax._algorithms.trajectory import Trajectory
+from rljax._algorithms.vpg import VPG
 from rljax._core.distributions import (
     Beta,
     Categorical,
@@ -40,7 +37,10 @@ from rljax._core.segments import (
     segment_sum,
 )
 from rljax._core.spaces import Box, Discrete
-from rljax._training.checkpoint import load, save
+from rljax._learning.learner import Learner
+from rljax._networks.architectures import cnn, gru, mlp
+from rljax._networks.contract import Network, RecurrentNetwork
+from rljax._storage.checkpoint import load, save
 from rljax._training.cpu import configure_cpu
 from rljax._training.sweep import grid, sweep
 from rljax._training.trainer import Trainer

@@ -8,10 +8,10 @@ import pytest
 
 import rljax
 from docs import make_api
-from rljax._agents.learner import LearnerState
-from rljax._agents.network import Output
-from rljax._agents.trajectory import Batch
+from rljax._algorithms.trajectory import Batch
 from rljax._cli import flags
+from rljax._learning.learner import LearnerState
+from rljax._networks.contract import Output
 from rljax._training.state import TrainState
 from tests.support import ROOT, run_python
 

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 import rljax
-from rljax._agents.network import split_action_mask
 from rljax._cli import presets
 from rljax._cli import settings as table
 from rljax._cli.console import say
 from rljax._cli.presets import Settings
+from rljax._networks.contract import split_action_mask
 from rljax._training.normalizers import initial_obs_stats
 from rljax.envs._protocol import HostEnv
 

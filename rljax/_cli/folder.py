@@ -14,7 +14,7 @@ from typing import Any
 
 from rljax._cli import settings as table
 from rljax._cli.presets import Settings
-from rljax._training.checkpoint import write_atomically
+from rljax._storage.checkpoint import write_atomically
 
 VERSION = 1
 CONFIG = "config.json"

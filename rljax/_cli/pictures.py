@@ -12,7 +12,7 @@ from rljax._cli import folder as files
 from rljax._cli import tables
 from rljax._cli.console import say
 from rljax._cli.presets import Settings
-from rljax._training.checkpoint import write_atomically
+from rljax._storage.checkpoint import write_atomically
 
 # These do not make two runs different experiments.
 _INCIDENTAL = ("seed", "steps", "preset", "checkpoint_seconds", "tensorboard")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rljax._training.checkpoint import write_atomically
+from rljax._storage.checkpoint import write_atomically
 
 Columns = dict[str, np.ndarray]
 # A line's number, its cells, and whether it lacks its line end.

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rljax._agents.algorithm import Metrics
+from rljax._algorithms.algorithm import Metrics
 from rljax._core.records import PyTree
 
 Iterate = Callable[[PyTree], tuple[PyTree, Metrics]]

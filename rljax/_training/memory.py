@@ -7,9 +7,9 @@ from functools import partial
 import jax
 from jax.extend.core import Var
 
-from rljax._agents.algorithm import Algorithm
-from rljax._agents.network import AnyNetwork, apply_one, first_carry
+from rljax._algorithms.algorithm import Algorithm
 from rljax._core.records import PyTree
+from rljax._networks.contract import AnyNetwork, apply_one, first_carry
 from rljax.envs._protocol import TimeStep
 
 # One iteration's metrics.

@@ -5,11 +5,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from rljax._agents.network import ACTION_MASK
-from rljax._agents.trajectory import Trajectory
+from rljax._algorithms.trajectory import Trajectory
 from rljax._core.masks import masked_mean
 from rljax._core.records import PyTree, Record
 from rljax._core.trees import AxisName, is_float, select, sum_over_devices
+from rljax._networks.contract import ACTION_MASK
 
 CLIP = 10.0
 

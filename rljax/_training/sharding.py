@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rljax._agents.trajectory import Trajectory
+from rljax._algorithms.trajectory import Trajectory
 from rljax._core.records import PyTree, Record
 from rljax._core.trees import is_key
 from rljax._training.cpu import jit

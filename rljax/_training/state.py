@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from rljax._agents.learner import LearnerState
 from rljax._core.records import PyTree, Record
+from rljax._learning.learner import LearnerState
 from rljax._training.normalizers import Counter, RunningStats, initial_obs_stats
 
 

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rljax._agents.algorithm import Algorithm, Metrics, with_arrays
-from rljax._agents.schedules import is_schedule
+from rljax._acting.host import HostRunner
+from rljax._algorithms.algorithm import Algorithm, Metrics, with_arrays
+from rljax._algorithms.schedules import is_schedule
 from rljax._core.checks import check_int, is_traced
 from rljax._core.records import PyTree, Record, static
 from rljax._core.trees import repeat
 from rljax._training import memory
-from rljax._training.host import HostRunner
 from rljax._training.loop import capacity_for, first_rows, repeat_iteration
 from rljax._training.ranking import rank
 from rljax._training.spread import Spread

@@ -11,26 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from rljax._agents.algorithm import Algorithm, Metrics, with_arrays
-from rljax._agents.derive import complete
-from rljax._agents.learner import Learner
-from rljax._agents.network import AnyNetwork, Network, first_carry
-from rljax._agents.schedules import at_iteration
-from rljax._agents.trajectory import Trajectory, checked
+from rljax._acting.episodes import no_episodes, tally
+from rljax._acting.host import HostRunner
+from rljax._acting.policy import Policy, picker
+from rljax._acting.pure import PureRunner
+from rljax._acting.successors import with_values
+from rljax._algorithms.algorithm import Algorithm, Metrics, with_arrays
+from rljax._algorithms.schedules import at_iteration
+from rljax._algorithms.trajectory import Trajectory, checked
 from rljax._core.checks import check_choice, check_int, check_key, check_same_shape, is_traced
 from rljax._core.records import PyTree
 from rljax._core.spaces import check_space
 from rljax._core.trees import repeat
+from rljax._learning.estimate import complete
+from rljax._learning.learner import Learner
+from rljax._networks.contract import AnyNetwork, Network, first_carry
 from rljax._training import memory, normalizers
-from rljax._training.episodes import no_episodes, tally
-from rljax._training.host import HostRunner
 from rljax._training.loop import capacity_for, first_rows, repeat_iteration
 from rljax._training.normalizers import Counter, RunningStats
-from rljax._training.policy import Policy, picker
-from rljax._training.rollout import PureRunner
 from rljax._training.sharding import REPLICATED, Layout
 from rljax._training.state import Actors, TrainState, check_state
-from rljax._training.successors import with_values
 from rljax.envs._protocol import Env, HostEnv
 
 

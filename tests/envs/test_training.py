@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax._training import resets
+from rljax._acting import resets
 
 pytestmark = [
     pytest.mark.slow,

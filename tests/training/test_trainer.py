@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import rljax
-from rljax._training import cpu, resets
+from rljax._acting import resets
+from rljax._training import cpu
 from tests.support import assert_close, compilations, distance
 from tests.training.toys import KEY, Clock, Guess, cartpole, linear
 

@@ -1,1 +1,0 @@
-"""Networks, algorithms and the learner. Knows no environment."""

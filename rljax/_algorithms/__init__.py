@@ -1,0 +1,1 @@
+"""Hyperparameters, losses and baselines, and the data that they take."""

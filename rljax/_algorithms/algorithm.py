@@ -1,0 +1,168 @@
+"""An algorithm is a record of hyperparameters with a loss."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rljax._algorithms.schedules import is_schedule
+from rljax._algorithms.trajectory import Batch, Trajectory
+from rljax._core.checks import check_choice, check_int, check_range
+from rljax._core.records import PyTree, Record, static
+from rljax._core.returns import gae
+from rljax._networks.contract import Output
+
+Metrics = dict[str, jax.Array]
+Apply = Callable[[PyTree, PyTree], Output]
+
+
+def adam(learning_rate: Any) -> optax.GradientTransformation:
+    """Adam with ε = 1e-5 on one flat vector, which is a few operations and not a few a leaf."""
+    return optax.flatten(optax.adam(learning_rate, eps=1e-5))
+
+
+class Algorithm(Record):
+    """The base of `PPO`, `VPG` and your own algorithms: hyperparameters and a loss.
+
+    A subclass is a keyword-only, immutable pytree. Its fields are traced, so they can be swept or
+    given an `anneal` schedule, unless declared with `static`. It defines `loss`, and may override
+    `advantages` and `after_update`; in all three, `self` holds numbers, not schedules. The learner
+    also honours the fields `target_kl` (see `PPO`), `baseline` and `positive_advantages` (see
+    `VPG`) on any subclass that declares them.
+
+    Attributes:
+        learning_rate: Passed to the optimiser at every update.
+        gamma: The discount, within [0, 1].
+        gae_lambda: The λ of generalised advantage estimation, within [0, 1].
+        value_coef: The weight of the critic's loss.
+        entropy_coef: The weight of the entropy bonus.
+        max_grad_norm: The limit on the gradient's global norm; None for no limit.
+        num_epochs: Passes over each trajectory.
+        num_minibatches: Gradient steps in each pass. Every sample is used once a pass.
+        normalize_advantages: Standardise advantages over the batch, each minibatch or each
+            episode's part of the trajectory, or not at all: batch, minibatch, episode or none.
+        optimizer: A function from the learning rate to an Optax transformation, such as
+            `optax.sgd`. The default is Adam with ε = 1e-5.
+
+    Example:
+        >>> import rljax
+        >>> class Reinforce(rljax.Algorithm):
+        ...     def loss(self, key, params, apply, batch):
+        ...         log_prob = apply(params, batch.obs).distribution.log_prob(batch.action)
+        ...         return rljax.policy_gradient_loss(log_prob, batch.advantage), {}
+        >>> Reinforce(gamma=0.9).replace(num_epochs=1).gamma
+        0.9
+    """
+
+    learning_rate: Any = 3e-4
+    gamma: Any = 0.99
+    gae_lambda: Any = 0.95
+    value_coef: Any = 0.5
+    entropy_coef: Any = 0.0
+    max_grad_norm: Any = 0.5
+    num_epochs: int = static(4)
+    num_minibatches: int = static(4)
+    normalize_advantages: str = static("batch")
+    optimizer: Callable[[Any], optax.GradientTransformation] = static(adam)
+
+    def __post_init__(self) -> None:
+        for name in ("learning_rate", "gamma", "gae_lambda"):
+            if getattr(self, name) is None:
+                raise ValueError(f"{name} must be a number or a schedule, got None")
+        self._check_ranges("gamma", "gae_lambda", high=1)
+        self._check_ranges("learning_rate", "value_coef", "max_grad_norm")
+        self._check_ranges("entropy_coef", low=-math.inf)
+        check_int("num_epochs", self.num_epochs)
+        check_int("num_minibatches", self.num_minibatches)
+        scopes = ("none", "batch", "minibatch", "episode")
+        check_choice("normalize_advantages", self.normalize_advantages, scopes)
+        if not callable(self.optimizer):
+            raise TypeError(
+                "optimizer must be a function of the learning rate, such as optax.sgd and not "
+                f"optax.sgd(0.1), got {type(self.optimizer).__name__}"
+            )
+
+    def loss(
+        self, key: jax.Array, params: PyTree, apply: Apply, batch: Batch
+    ) -> tuple[jax.Array, Metrics]:
+        """Returns one loss a step, to be minimised, and a dict of metrics of the same shape.
+
+        Args:
+            key: A random key for this minibatch.
+            params: The parameters to differentiate.
+            apply: `apply(params, batch.obs)` has `.distribution`, `.value` and `.extras` for every
+                step.
+            batch: A `Trajectory`'s fields, `.advantage` and `.target`. Leaves are `[N, ...]`, or
+                `[T, N, ...]` for a recurrent network, so write the loss elementwise. The learner
+                takes the mean over live steps and devices; masked rows hold finite filler.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define loss")
+
+    def advantages(self, trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
+        """Returns advantages and the critic's targets, each `[T, B]`. By default, by `gae`."""
+        return gae(
+            trajectory.reward,
+            trajectory.value,
+            trajectory.next_value,
+            gamma=self.gamma,
+            lambda_=self.gae_lambda,
+            terminated=trajectory.terminated,
+            truncated=trajectory.truncated,
+            mask=trajectory.mask,
+        )
+
+    def after_update(self, metrics: Metrics) -> dict[str, Any]:
+        """Returns new values for traced fields, given an update's metrics. By default, none."""
+        return {}
+
+    def _check_ranges(self, *names: str, low: float = 0, high: float = math.inf) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if callable(value) and not is_schedule(value):
+                raise TypeError(f"{name} must be a number or an rljax.anneal, got {value!r}")
+            for number in (value.start, value.end) if is_schedule(value) else (value,):
+                check_range(name, number, low, high)
+
+
+def weighted(coef: Any, x: jax.Array) -> Any:
+    """`coef * x`, or 0 where `None` turns the term off."""
+    return 0.0 if coef is None else coef * x
+
+
+def critic_value(algorithm: Algorithm, out: Output) -> jax.Array:
+    if out.value is None:
+        raise ValueError(
+            f"{type(algorithm).__name__} trains a critic, but the network's value is None; "
+            "return a value, or use VPG with baseline=None or baseline='linear'"
+        )
+    return out.value
+
+
+def with_arrays(algorithm: Algorithm) -> Algorithm:
+    """Gives traced fields fixed dtypes, so that `0`, `0.1` and an array compile only once."""
+    if not isinstance(algorithm, Algorithm):
+        raise TypeError(f"algorithm must be such as rljax.PPO(), got {algorithm!r}")
+
+    def convert(field: dataclasses.Field[Any], x: Any) -> Any:
+        if isinstance(x, str) or callable(x):
+            raise TypeError(
+                f"{field.name} holds {x!r}, which cannot be traced; declare it with rljax.static"
+            )
+        if not isinstance(x, int | float | np.generic | np.ndarray | jax.Array):
+            return x
+        dtype = jnp.result_type(x)
+        counts = field.type in (int, "int") and jnp.issubdtype(dtype, jnp.integer)
+        if jnp.ndim(x) == 0 and jnp.issubdtype(dtype, jnp.number) and not counts:
+            dtype = jnp.result_type(float)
+        return x.astype(dtype) if isinstance(x, jax.Array) else np.asarray(x, dtype)
+
+    fields = [f for f in dataclasses.fields(algorithm) if f.name in algorithm._traced]
+    return algorithm._with(
+        **{f.name: jax.tree.map(partial(convert, f), getattr(algorithm, f.name)) for f in fields}
+    )

@@ -1,0 +1,91 @@
+"""Proximal policy optimisation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rljax._algorithms.algorithm import Algorithm, Apply, Metrics, critic_value, weighted
+from rljax._algorithms.schedules import is_schedule
+from rljax._algorithms.trajectory import Batch
+from rljax._core.losses import ppo_loss, value_loss
+from rljax._core.records import PyTree
+
+
+class PPO(Algorithm):
+    """Proximal policy optimisation (Schulman et al., 2017), clipped or with a KL penalty.
+
+    With ρ = π(a|s) / π_old(a|s), the loss of a step is
+
+        -min(ρA, clip(ρ, 1 - ε, 1 + ε_high) A) + kl_coef KL(π_old || π)
+            + value_coef (V - target)² / 2 - entropy_coef H(π)
+
+    It has the fields of `Algorithm` and these, all traced; `None` turns each off.
+
+    Attributes:
+        clip_epsilon: How far the probability ratio may move from 1 before it is clipped.
+        clip_epsilon_high: Another distance for the upper side, for asymmetric clipping.
+        value_clip_epsilon: How far a value may move from the rollout's before it is clipped.
+        target_kl: Stop an update once a minibatch's approximate KL passes 1.5 times this.
+        kl_coef: The weight of a penalty on the exact KL from the rollout's policy.
+        kl_coef_target: Adapt kl_coef: double it after an update whose mean KL is above 1.5 times
+            this, and halve it below two thirds of this, within [1e-6, 1e6].
+
+    Example:
+        >>> import rljax
+        >>> penalised = rljax.PPO(clip_epsilon=None, kl_coef=1.0, kl_coef_target=0.01)
+        >>> float(penalised.after_update({"kl": 0.1})["kl_coef"])
+        2.0
+    """
+
+    clip_epsilon: Any = 0.2
+    clip_epsilon_high: Any = None
+    value_clip_epsilon: Any = None
+    target_kl: Any = None
+    kl_coef: Any = None
+    kl_coef_target: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_ranges("clip_epsilon", "clip_epsilon_high", "value_clip_epsilon")
+        self._check_ranges("target_kl", "kl_coef", "kl_coef_target")
+        if self.clip_epsilon is None and self.clip_epsilon_high is not None:
+            raise ValueError("clip_epsilon_high needs clip_epsilon, but None turns clipping off")
+        if self.kl_coef_target is not None and (self.kl_coef is None or is_schedule(self.kl_coef)):
+            raise ValueError("kl_coef_target adapts kl_coef, which must then start as a number")
+
+    def loss(
+        self, key: jax.Array, params: PyTree, apply: Apply, batch: Batch
+    ) -> tuple[jax.Array, Metrics]:
+        out = apply(params, batch.obs)
+        log_prob = out.distribution.log_prob(batch.action)
+        ratio = jnp.exp(log_prob - batch.log_prob)
+        if self.clip_epsilon is None:
+            policy, clipped = -ratio * batch.advantage, jnp.zeros_like(ratio)
+        else:
+            low, high = self.clip_epsilon, self.clip_epsilon_high
+            policy = ppo_loss(
+                log_prob, batch.log_prob, batch.advantage, clip_epsilon=low, clip_epsilon_high=high
+            )
+            clipped = (ratio < 1 - low) | (ratio > 1 + (low if high is None else high))
+        value = value_loss(
+            critic_value(self, out),
+            batch.target,
+            old_values=None if self.value_clip_epsilon is None else batch.value,
+            clip_epsilon=self.value_clip_epsilon,
+        )
+        entropy = out.distribution.entropy()
+        loss = policy + weighted(self.value_coef, value) - weighted(self.entropy_coef, entropy)
+        metrics = dict(policy_loss=policy, value_loss=value, entropy=entropy, clip_fraction=clipped)
+        if self.kl_coef is not None:
+            metrics["kl"] = batch.distribution.kl(out.distribution)
+            metrics["kl_coef"] = self.kl_coef
+            loss += self.kl_coef * metrics["kl"]
+        return loss, metrics
+
+    def after_update(self, metrics: Metrics) -> dict[str, Any]:
+        if self.kl_coef_target is None:
+            return {}
+        kl, target = metrics["kl"], self.kl_coef_target
+        factor = jnp.where(kl > 1.5 * target, 2.0, jnp.where(kl < target / 1.5, 0.5, 1.0))
+        return {"kl_coef": jnp.clip(factor * self.kl_coef, 1e-6, 1e6)}

@@ -1,0 +1,1 @@
+"""The network contract, and the built-in networks."""

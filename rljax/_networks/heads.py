@@ -1,0 +1,99 @@
+"""From a network's last layer to a distribution over any action space."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rljax._core.checks import check_choice, check_range, is_traced
+from rljax._core.distributions import Beta, Categorical, Joint, Normal, TanhNormal
+from rljax._core.records import PyTree
+from rljax._core.spaces import Box, Discrete, check_space
+from rljax._networks.layers import dense, layer
+
+# A state-dependent log σ is held here, so that the policy neither collapses nor overflows.
+LOG_SCALE_RANGE = (-20.0, 2.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyHead:
+    """One linear layer for each part of `space`. The options are those of `mlp`."""
+
+    space: PyTree
+    continuous: str
+    state_dependent_scale: bool
+    initial_log_scale: float
+
+    def __post_init__(self) -> None:
+        check_space("action_space", self.space)
+        check_choice("continuous", self.continuous, ("normal", "tanh", "beta"))
+        check_range("initial_log_scale", self.initial_log_scale, *LOG_SCALE_RANGE)
+        boxes = [part for part in jax.tree.leaves(self.space) if isinstance(part, Box)]
+        sets_scale = self.state_dependent_scale or self.initial_log_scale != 0
+        if not boxes and (sets_scale or self.continuous != "normal"):
+            raise ValueError(
+                "continuous, state_dependent_scale and initial_log_scale describe continuous "
+                "actions, but action_space has no Box"
+            )
+        if sets_scale and self.continuous == "beta":
+            raise ValueError(
+                "state_dependent_scale and initial_log_scale describe a Gaussian; "
+                "continuous='beta' has no scale"
+            )
+        for box in boxes if self.continuous != "normal" else ():
+            if not is_traced(box.low) and not np.isfinite([box.low, box.high]).all():
+                raise ValueError(
+                    f"continuous={self.continuous!r} needs finite bounds, got {box}; "
+                    "use continuous='normal'"
+                )
+
+    def plan(self, width: int) -> list[PyTree]:
+        return [self._plan(part, width) for part in jax.tree.leaves(self.space)]
+
+    def apply(self, params: list[PyTree], x: jax.Array, action_mask: PyTree) -> Any:
+        structure: Any
+        parts, structure = jax.tree.flatten(self.space)
+        try:
+            masks = (
+                [None] * len(parts) if action_mask is None else structure.flatten_up_to(action_mask)
+            )
+        except (ValueError, TypeError):
+            raise ValueError(
+                f'obs["action_mask"] must have the structure of the action space, {structure}, '
+                f"with None for parts without a mask; got {jax.tree.structure(action_mask)}"
+            ) from None
+        heads = [self._apply(*args, x) for args in zip(parts, params, masks, strict=True)]
+        is_single = isinstance(self.space, Discrete | Box)
+        return heads[0] if is_single else Joint(structure.unflatten(heads))
+
+    def _plan(self, part: Discrete | Box, width: int) -> PyTree:
+        # The small gain makes the first policy nearly the same for every observation.
+        if isinstance(part, Discrete):
+            return layer(width, part.n, gain=0.01)
+        size = math.prod(part.shape)
+        if self.continuous == "beta" or self.state_dependent_scale:
+            return layer(width, 2 * size, gain=0.01)
+        log_scale = jnp.full(size, self.initial_log_scale, jnp.float32)
+        return layer(width, size, gain=0.01) | {"log_scale": log_scale}
+
+    def _apply(self, part: Discrete | Box, params: PyTree, mask: Any, x: jax.Array) -> Any:
+        out = dense(params, x)
+        if isinstance(part, Discrete):
+            return Categorical(out, action_mask=mask)
+        if mask is not None:
+            raise ValueError(f'obs["action_mask"] must be None for the continuous part {part}')
+        low, high = part.low.ravel(), part.high.ravel()
+        if self.continuous == "beta":
+            # Above 1, the density has a single mode and is finite at the bounds.
+            return Beta(*jnp.split(1 + jax.nn.softplus(out), 2), low=low, high=high)
+        if self.state_dependent_scale:
+            loc, log_scale = jnp.split(out, 2)
+            log_scale = jnp.clip(log_scale + self.initial_log_scale, *LOG_SCALE_RANGE)
+        else:
+            loc, log_scale = out, params["log_scale"]
+        if self.continuous == "tanh":
+            return TanhNormal(loc, log_scale, low=low, high=high)
+        return Normal(loc, log_scale)

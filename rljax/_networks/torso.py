@@ -1,0 +1,84 @@
+"""From an observation to features: convolutions, dense layers, then a GRU, each optional."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rljax._core.records import PyTree
+from rljax._networks.layers import as_features, convolve, dense, gru_cell, layer
+
+Convolutions = tuple[tuple[int, int, int], ...]
+
+
+def default_convolutions(side: int) -> Convolutions:
+    """The stack of Mnih et al. (2015) from 36 pixels, the least it takes; else one small layer."""
+    return ((32, 8, 4), (64, 4, 2), (64, 3, 1)) if side >= 36 else ((16, min(3, side), 1),)
+
+
+@dataclasses.dataclass(frozen=True)
+class Torso:
+    """`convolutions` is `()` for none, and `None` to choose them by each image's size."""
+
+    hidden_sizes: tuple[int, ...]
+    activation: Callable[[jax.Array], jax.Array]
+    dtype: Any
+    convolutions: Convolutions | None = ()
+    carry_size: int = 0
+
+    def plan(self, obs: PyTree) -> tuple[PyTree, int]:
+        """Returns the layers for one observation, and the number of features that they give."""
+        images, vectors = self._split(obs)
+        stacks, width = [], sum(x.size for x in vectors)
+        for image in images:
+            (rows, columns, depth), stack = image.shape, []
+            for channels, size, stride in self._convolutions(image):
+                if size > min(rows, columns):
+                    raise ValueError(
+                        f"convolutions {self.convolutions} do not fit an image of shape "
+                        f"{image.shape}, read as [height, width, channels]"
+                    )
+                stack.append(layer(size, size, depth, channels))
+                rows, columns = (rows - size) // stride + 1, (columns - size) // stride + 1
+                depth = channels
+            stacks.append(stack)
+            width += rows * columns * depth
+        if width == 0:
+            raise ValueError("obs has no entry that the network may read")
+        widths = (width, *self.hidden_sizes)
+        plan: PyTree = {"dense": [layer(a, b) for a, b in itertools.pairwise(widths)]}
+        if stacks:
+            plan["convolutions"] = stacks
+        if size := self.carry_size:
+            sources = {"input": widths[-1], "carry": size}
+            plan["gru"] = {name: layer(n, 3 * size, gain=1.0) for name, n in sources.items()}
+        return plan, self.carry_size or widths[-1]
+
+    def apply(self, params: PyTree, obs: PyTree, carry: Any) -> jax.Array:
+        """Returns the features, which with a GRU are also the next carry."""
+        images, vectors = self._split(obs)
+        for image, stack in zip(images, params.get("convolutions", ()), strict=True):
+            for weights, (_, _, stride) in zip(stack, self._convolutions(image), strict=True):
+                image = self.activation(convolve(weights, image, stride))
+            vectors.append(image.ravel())
+        x = jnp.concatenate(vectors)
+        for weights in params["dense"]:
+            x = self.activation(dense(weights, x))
+        return gru_cell(params["gru"], x, carry.astype(x.dtype)) if self.carry_size else x
+
+    def _split(self, obs: PyTree) -> tuple[list[jax.Array], list[jax.Array]]:
+        entries = [as_features(x, self.dtype) for x in jax.tree.leaves(obs)]
+        ranks = () if self.convolutions == () else (2, 3)
+        images = [jnp.atleast_3d(x) for x in entries if x.ndim in ranks]
+        if ranks and not images:
+            raise ValueError(
+                "cnn needs an image, [height, width] or [height, width, channels], in obs; "
+                f"got shapes {[x.shape for x in entries]}"
+            )
+        return images, [x.ravel() for x in entries if x.ndim not in ranks]
+
+    def _convolutions(self, image: jax.Array) -> Convolutions:
+        return self.convolutions or default_convolutions(min(image.shape[:2]))

@@ -1,0 +1,183 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.signal
+from scipy.special import expit
+
+import rljax
+from rljax._networks import cpu_gradients
+from tests.support import assert_close
+
+KEY = jax.random.key(0)
+TWO, BOX = rljax.Discrete(2), rljax.Box(-1, 3, (2,))
+OBS = np.float32([0.5, -1, 2])
+
+
+def noisy(network, obs):
+    """Parameters with no zero bias or small head, and without the initialiser's compilation."""
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(network.init, KEY, obs)
+    return jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), shapes)
+
+
+def affine(layer, x):
+    return x @ layer["kernel"] + layer["bias"]
+
+
+def test_mlp_is_two_orthogonal_tanh_networks():
+    network = rljax.mlp(TWO)
+    params = jax.device_get(jax.jit(network.init)(KEY, OBS))
+    actor, critic = params["actor"], params["critic"]
+    layers = [*actor["dense"], *critic["dense"], *actor["heads"], critic["head"]]
+    for layer, gain in zip(layers, [2**0.5] * 4 + [0.01, 1], strict=True):
+        singular = np.linalg.svd(layer["kernel"], compute_uv=False)
+        np.testing.assert_allclose(singular, gain, rtol=1e-4)
+        assert not layer["bias"].any()
+    assert not np.allclose(actor["dense"][1]["kernel"], critic["dense"][1]["kernel"], atol=0.1)
+
+    def features(side):
+        return np.tanh(affine(side["dense"][1], np.tanh(affine(side["dense"][0], OBS))))
+
+    params = noisy(network, OBS)
+    policy, value = network.apply(params, OBS)
+    assert_close(value, affine(params["critic"]["head"], features(params["critic"]))[0], 1e-4)
+    logits = affine(params["actor"]["heads"][0], features(params["actor"]))
+    assert_close(policy.log_prob(1), np.log(expit(logits[1] - logits[0])), 1e-4)
+
+
+def test_cnn_equals_scipys_correlation():
+    network = rljax.cnn(TWO, convolutions=[(1, 3, 2)], hidden_sizes=())
+    image = np.random.default_rng(0).integers(256, size=(7, 9, 2), dtype=np.uint8)
+    obs = {"image": image, "speed": OBS}
+    params = noisy(network, obs)
+    layer = params["critic"]["convolutions"][0][0]
+    maps = scipy.signal.correlate(image / 255, layer["kernel"][..., 0], "valid")[::2, ::2]
+    features = np.append(OBS, np.maximum(maps + layer["bias"], 0))
+    assert_close(network.apply(params, obs)[1], affine(params["critic"]["head"], features)[0], 1e-4)
+
+
+def test_gru_follows_its_equations():
+    network = rljax.gru(TWO, carry_size=4, hidden_sizes=(), shared=True)
+    params, carry = noisy(network, OBS), np.float32([0.1, -0.4, 0.9, 0])
+    cell = params["shared"]["gru"]
+    x, h = np.split(affine(cell["input"], OBS), 3), np.split(affine(cell["carry"], carry), 3)
+    reset, keep = expit(x[0] + h[0]), expit(x[1] + h[1])
+    expected = keep * carry + (1 - keep) * np.tanh(x[2] + reset * h[2])
+    assert_close(network.apply(params, OBS, {"shared": carry})[2], {"shared": expected})
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "varies"),
+    [
+        (dict(initial_log_scale=-1.0), rljax.Normal, False),
+        (dict(initial_log_scale=-1.0, state_dependent_scale=True), rljax.Normal, True),
+        (dict(initial_log_scale=-1.0, continuous="tanh"), rljax.TanhNormal, False),
+    ],
+)
+def test_a_gaussian_starts_at_its_scale(options, kind, varies):
+    network = rljax.mlp(BOX, hidden_sizes=(), critic=False, **options)
+    params = jax.jit(network.init)(KEY, OBS)
+    (first, value), (second, _) = (network.apply(params, x) for x in (OBS, -OBS))
+    assert type(first) is kind and value is None and params.keys() == {"actor"}
+    assert_close(first.log_scale, np.full(2, -1), 0.05)
+    assert (first.log_scale != second.log_scale).all() == varies
+
+
+def test_any_pytree_of_spaces_with_a_mask_on_each_branch():
+    space = {"push": BOX, "keys": (rljax.Discrete(3), rljax.Discrete(4))}
+    mask = {"push": None, "keys": (np.array([0, 1, 0], bool), np.array([1, 0, 0, 1], bool))}
+    network, obs = rljax.mlp(space, continuous="beta"), {"x": OBS, "action_mask": mask}
+    params = noisy(network, obs)
+    assert params["actor"]["dense"][0]["kernel"].shape == (3, 64)
+
+    @jax.jit
+    @jax.vmap
+    def act(key):
+        policy = network.apply(jax.tree.map(lambda x: x / 10, params), obs)[0]
+        return policy.to_action(policy.sample(key))
+
+    actions = jax.device_get(act(jax.random.split(KEY, 500)))
+    assert [set(x) for x in actions["keys"]] == [{1}, {0, 3}]
+    assert -1 <= actions["push"].min() < -0.5 and 2.5 < actions["push"].max() <= 3
+
+
+def test_only_the_critic_sees_its_own_entries():
+    network, obs = rljax.mlp(TWO, critic_only=["secret"]), {"x": OBS, "secret": OBS}
+    params = noisy(network, obs)
+    (p, v), (q, w) = (network.apply(params, obs | {"secret": x}) for x in (OBS, -OBS))
+    assert_close(p, q, 0)
+    assert abs(v - w) > 0.01
+
+
+@pytest.mark.parametrize("build", [rljax.mlp, rljax.cnn, rljax.gru])
+def test_bfloat16_layers_train_float32_weights(build):
+    learner, ones = rljax.Learner(build(BOX, dtype=jnp.bfloat16)), np.ones((4, 4), np.float32)
+    state = jax.eval_shape(learner.init, KEY, rljax.PPO(), ones)
+    steps = rljax.Trajectory(
+        obs=np.ones((4,) * 4),
+        action=np.ones((4, 4, 2)),
+        reward=ones,
+        terminated=ones,
+        truncated=ones,
+    )
+    program = jax.jit(learner.update).trace(KEY, state, steps)
+    new, metrics = program.out_info
+    assert "bf16" in str(program.jaxpr) and metrics["loss"].dtype == np.float32
+    assert {x.dtype for x in jax.tree.leaves(new.params)} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize(
+    ("fast", "plain", "shapes"),
+    [
+        *((cpu_gradients.matmul, jnp.matmul, [(5,), (5, n)]) for n in (1, 3, 6)),
+        *(
+            (
+                partial(lambda n, *x: cpu_gradients.convolution(*x, n), stride),
+                partial(cpu_gradients.plain_convolution, stride=stride),
+                [(8, 7, 2), (3, 3, 2, 4)],
+            )
+            for stride in (1, 2)
+        ),
+    ],
+)
+def test_the_cpu_products_equal_the_plain_ones_to_the_second_derivative(fast, plain, shapes):
+    rng = np.random.default_rng(0)
+    x, kernels = rng.normal(0, 0.3, (3, *shapes[0])), rng.normal(0, 0.3, (2, *shapes[1]))
+
+    def derivatives(product, kernel):
+        def loss(x, kernel):
+            return jnp.sin(jax.vmap(product, (0, None))(x, kernel)).sum()
+
+        def curvature(kernel):
+            return sum(jnp.sum(g**2) for g in jax.grad(loss, (0, 1))(x, kernel))
+
+        one = jax.jacfwd(product, 1)(x[0], kernel).sum(0)
+        return jax.value_and_grad(loss, (0, 1))(x, kernel), jax.grad(curvature)(kernel), one
+
+    results = [jax.jit(jax.vmap(partial(derivatives, f)))(kernels) for f in (fast, plain)]
+    assert_close(*results, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("message", "build", "obs"),
+    [
+        ("action_space", lambda: rljax.mlp(2), OBS),
+        ("hidden_sizes must be a sequence", lambda: rljax.mlp(TWO, hidden_sizes=64), OBS),
+        ("has no Box", lambda: rljax.mlp(TWO, continuous="tanh"), OBS),
+        ("no scale", lambda: rljax.mlp(BOX, continuous="beta", initial_log_scale=-1), OBS),
+        ("finite bounds", lambda: rljax.mlp(rljax.Box(0, np.inf, ()), continuous="tanh"), OBS),
+        ("need a critic", lambda: rljax.mlp(TWO, shared=True, critic=False), OBS),
+        ("needs shared=False", lambda: rljax.mlp(TWO, shared=True, critic_only="a"), OBS),
+        (r"critic_only names \['a'\]", lambda: rljax.mlp(TWO, critic_only="a"), {"b": OBS}),
+        ("cnn needs an image", lambda: rljax.cnn(TWO), OBS),
+        ("do not fit", lambda: rljax.cnn(TWO, convolutions=[(4, 5, 1)]), np.zeros((3, 8, 8))),
+        ("structure of the action", lambda: rljax.mlp([TWO]), {"x": OBS, "action_mask": OBS[:2]}),
+    ],
+)
+def test_a_bad_network_is_refused_by_name(message, build, obs):
+    with pytest.raises((TypeError, ValueError), match=message):
+        network = build()
+        jax.eval_shape(lambda: network.apply(network.init(KEY, obs), obs))
