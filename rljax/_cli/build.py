@@ -6,14 +6,16 @@ import warnings
 from typing import Any
 
 import jax
+import numpy as np
 
 import rljax
 from rljax._cli import presets
 from rljax._cli import settings as table
-from rljax._cli.console import say
 from rljax._cli.presets import Settings
 from rljax._networks.contract import split_action_mask
+from rljax._storage.migrations import VERSION
 from rljax._training.normalizers import initial_obs_stats
+from rljax._training.state import TrainState
 from rljax.envs._protocol import HostEnv
 
 
@@ -35,6 +37,8 @@ def resolve(command: str, env: Any, flags: Settings) -> Settings:
         if flags.get("normalize_obs"):
             raise ValueError("--normalize-obs has no effect: the observation has no float entry")
         chosen["normalize_obs"] = False
+    if not chosen["normalize_rewards"] and "reward_clip" not in flags:
+        chosen["reward_clip"] = None
     network = chosen.get("network") or ("cnn" if _has_image(obs) else "mlp")
     table.check_flags_apply(flags, command, algorithm, network)
 
@@ -47,7 +51,7 @@ def resolve(command: str, env: Any, flags: Settings) -> Settings:
     if chosen["anneal_steps"] == "steps":
         chosen["anneal_steps"] = chosen["steps"]
     known = table.applicable(command, algorithm, network)
-    return table.read_stored(command, {name: chosen[name] for name in known})
+    return table.read_stored(command, {name: chosen[name] for name in known}, VERSION)
 
 
 def check_effect(settings: Settings, flags: Settings) -> None:
@@ -55,11 +59,12 @@ def check_effect(settings: Settings, flags: Settings) -> None:
     has_layers = settings["network"] != "mlp" or settings["hidden_sizes"]
     for name, has_effect, need in [
         ("anneal_to", settings["anneal_steps"], "--anneal-steps"),
+        ("reward_clip", settings["normalize_rewards"], "--normalize-rewards"),
         ("activation", has_layers, "a hidden layer"),
         ("shared", has_layers, "a hidden layer"),
         ("value_coef", _has_critic(settings), "--baseline critic"),
     ]:
-        if name in flags and not has_effect:
+        if flags.get(name) is not None and not has_effect:
             raise ValueError(f"{table.flag(name)} has no effect without {need}")
     steps, anneal_steps, batch = settings["steps"], settings["anneal_steps"], batch_size(settings)
     if steps < batch:
@@ -74,15 +79,18 @@ def check_effect(settings: Settings, flags: Settings) -> None:
         )
 
 
-def warn_of_idle_iterations(settings: Settings, iterations: int) -> None:
-    """A simulator that spends steps on resets needs more iterations than the schedule foresaw."""
-    if settings["anneal_steps"] and not settings["anneal_to"]:
-        idle = iterations - _anneal_iterations(settings)
-        if idle > iterations / 20:
-            say(
-                f"warning: the last {idle} of {iterations} iterations had a learning rate of 0, "
-                "since steps spent on resets count for --anneal-steps but not for --steps"
-            )
+def follow_steps(state: TrainState, settings: Settings, steps: int) -> TrainState:
+    """Stretches the rate's schedule so that the next update reads it after `steps` live steps.
+
+    A schedule counts iterations, and a simulator may spend part of each on resets.
+    """
+    if settings["anneal_steps"] is None or not steps:
+        return state
+    schedule = state.algorithm.learning_rate
+    stretch = int(state.iteration) * batch_size(settings) / steps
+    length = np.asarray(_anneal_iterations(settings) * stretch, schedule.num_iterations.dtype)
+    schedule = schedule.replace(num_iterations=length)
+    return state.replace(algorithm=state.algorithm.replace(learning_rate=schedule))
 
 
 def batch_size(settings: Settings) -> int:
@@ -111,8 +119,9 @@ def make_trainer(env: Any, settings: Settings) -> rljax.Trainer:
     options["activation"] = table.ACTIVATIONS[options["activation"]]
     options["critic"] = _has_critic(settings)
     network = table.NETWORKS[options.pop("network")](env.action_space, **options)
-    names = ("num_envs", "rollout_length", "normalize_obs", "normalize_rewards")
-    return rljax.Trainer(env, network, **{name: settings[name] for name in names})
+    names = ("num_envs", "rollout_length", "normalize_obs", "normalize_rewards", "reward_clip")
+    taken = inspect.signature(rljax.Trainer).parameters
+    return rljax.Trainer(env, network, **{name: settings[name] for name in names if name in taken})
 
 
 def _anneal_iterations(settings: Settings) -> int:

@@ -69,7 +69,7 @@ class Progress:
             signal.signal(number, handler)
         self._bar.close()
 
-    def chunks(self) -> Iterator[int]:
+    def chunks(self, singly: bool = False) -> Iterator[int]:
         """Yields numbers of iterations that fit the budget. Call `advance` after each."""
         count = 1
         while not self.signal and (count := min(count, (self.budget - self.done) // self.batch)):
@@ -79,7 +79,7 @@ class Progress:
             self.seconds += seconds
             fitting = max(1, min(int(count * _CHUNK_SECONDS / seconds), 8 * count, _MAX_CHUNK))
             # Each new length of metrics compiles a small program, so keep to powers of two.
-            count = 1 << (fitting.bit_length() - 1)
+            count = 1 if singly else 1 << (fitting.bit_length() - 1)
 
     def advance(self, steps: int, metrics: Mapping[str, Any]) -> None:
         self.done += steps

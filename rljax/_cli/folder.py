@@ -15,8 +15,8 @@ from typing import Any
 from rljax._cli import settings as table
 from rljax._cli.presets import Settings
 from rljax._storage.checkpoint import write_atomically
+from rljax._storage.migrations import VERSION
 
-VERSION = 1
 CONFIG = "config.json"
 METRICS = "metrics.csv"
 CHECKPOINT = "checkpoint.safetensors"
@@ -83,12 +83,13 @@ def read_config(folder: Path) -> tuple[str, Settings]:
         stored = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
         if not isinstance(stored, dict) or "version" not in stored:
             raise ValueError("it has no format version, so rljax did not write it")
-        if table.count("").read("version", stored.pop("version")) > VERSION:
+        version = table.count("").read("version", stored.pop("version"))
+        if version > VERSION:
             raise ValueError(f"its format version is above {VERSION}; it needs a newer rljax")
         if "command" not in stored:
             raise ValueError("it lacks command")
         command = table.Setting(str, "", table.BY_COMMAND).read("command", stored.pop("command"))
-        return command, table.read_stored(command, stored)
+        return command, table.read_stored(command, stored, version)
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON in UTF-8: {error}") from None
     except ValueError as error:

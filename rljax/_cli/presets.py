@@ -15,6 +15,7 @@ COMMON: Settings = {
     "rollout_length": 128,
     "normalize_obs": False,
     "normalize_rewards": False,
+    "reward_clip": None,
     "anneal_steps": None,
     "anneal_to": 0.1,
 }
@@ -80,6 +81,8 @@ _CLEANRL: Settings = {
     "value_coef": 0.5,
     "max_grad_norm": 0.5,
     "normalize_advantages": "minibatch",
+    # It applies only where rewards are scaled.
+    "reward_clip": 10.0,
 }
 
 NAMED: dict[str, dict[str, dict[str, Settings]]] = {

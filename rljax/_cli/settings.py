@@ -12,6 +12,7 @@ import jax
 
 import rljax
 from rljax._cli.presets import NAMED, Settings
+from rljax._storage import migrations
 
 ALGORITHMS: dict[str, Any] = {"ppo": rljax.PPO, "vpg": rljax.VPG}
 NETWORKS: dict[str, Callable[..., Any]] = {"mlp": rljax.mlp, "cnn": rljax.cnn, "gru": rljax.gru}
@@ -100,6 +101,7 @@ RUN = {
     "rollout_length": count("Steps of each copy between updates."),
     "normalize_obs": Setting(bool, "Standardise observations by running statistics."),
     "normalize_rewards": Setting(bool, "Scale rewards by the running deviation of the return."),
+    "reward_clip": Setting(float, "A limit on the scaled rewards.", optional=True, low=0),
     "anneal_steps": count(
         "The learning rate falls linearly over this many steps, then holds; None for a constant.",
         high=2**53,
@@ -154,11 +156,12 @@ def check_flags_apply(flags: Settings, command: str, algorithm: str, network: st
             raise ValueError(f"{flag(name)} is no setting of {owner}")
 
 
-def read_stored(command: str, stored: Settings) -> Settings:
-    """Checks the settings of a config.json: all are there, and no other."""
+def read_stored(command: str, stored: Settings, version: int) -> Settings:
+    """Checks the settings of a config.json of that format version: all are there, and no other."""
     algorithm = RUN["algorithm"].read("algorithm", stored.get("algorithm"))
     network = NETWORK["network"].read("network", stored.get("network"))
     known = applicable(command, algorithm, network)
+    stored = migrations.upgrade_settings(stored, version, known)
     if extra := [name for name in stored if name not in known]:
         raise ValueError(f"{extra[0]!r} is no setting of this run{suggestion(extra[0], known)}")
     if missing := [name for name in known if name not in stored]:

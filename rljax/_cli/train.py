@@ -18,6 +18,7 @@ from rljax._cli.presets import Settings
 from rljax._cli.settings import flag
 from rljax._cli.skips import SkipWatch
 from rljax._cli.tables import Columns
+from rljax.envs._protocol import HostEnv
 
 # Beside the algorithm's numbers, the settings that leave the state's meaning and layout alone.
 _CHANGEABLE = (
@@ -114,6 +115,8 @@ class _Run:
         if settings["tensorboard"]:
             tensorboard.require()
         self.settings, self.trainer = settings, build.make_trainer(env, settings)
+        # Only there can an iteration hold fewer live steps than the schedule foresees.
+        self._on_host = isinstance(env, HostEnv)
         (algorithm,) = build.make_algorithms([settings])
         start = time.perf_counter()
         with status("compiling"):
@@ -150,7 +153,6 @@ class _Run:
         steps = self.state.steps
         if progress.signal:
             raise Stopped(progress.signal, f"stopped and saved at {steps} steps; {again}")
-        build.warn_of_idle_iterations(self.settings, int(self.state.iteration))
         say("saved; evaluating now. To skip that, press Ctrl-C, and see `rljax evaluate --help`")
         summary = scores(self.trainer, self.state, self.settings["seed"]) | {
             "compile_seconds": self.compile_seconds,
@@ -172,7 +174,9 @@ class _Run:
             if settings["tensorboard"]:
                 log = tensorboard.Log(folder / "tensorboard", history)
                 stack.callback(log.close)
-            for count in progress.chunks():
+            for count in progress.chunks(singly=self._on_host):
+                if self._on_host:
+                    self.state = build.follow_steps(self.state, settings, progress.done)
                 state, metrics = self.trainer.run(self.state, count)
                 rows = tables.to_columns(metrics, int(self.state.iteration), progress.done)
                 tables.append(metrics_path, rows)

@@ -12,7 +12,10 @@ from rljax._cli import build, pictures
 from rljax._cli.settings import NETWORK
 from tests.cli.tiny import TRAIN
 
-OF_TRAINER = ("env", "num_envs", "rollout_length", "normalize_obs", "normalize_rewards", "baseline")
+OF_TRAINER = (
+    *("env", "num_envs", "rollout_length", "baseline"),
+    *("normalize_obs", "normalize_rewards", "reward_clip"),
+)
 
 
 @pytest.fixture(scope="session")

@@ -87,7 +87,7 @@ def test_the_checkpoint_of_another_network_is_refused(unusable, run):
         (lambda text: text + " " * 2**20, "larger than"),
         (lambda text: "[1]", "no format version"),
         (lambda text: '{"model_type": "gpt2"}', "no format version"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer rljax"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "newer rljax"),
         (lambda text: text.replace('"seed": 0,', ""), "lacks seed"),
         (lambda text: text.replace('"seed": 0,', '"seed": 0, "seed": 1,'), "'seed' is given twice"),
         (lambda text: text.replace('"gamma"', '"gama"'), "'gama'.*did you mean gamma"),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
+import rljax
 from tests.cli.tiny import BATCH, FLAGS, STEPS, read_csv, read_json, tensors
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
@@ -79,7 +80,19 @@ def test_other_libraries(cli, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_a_rate_that_reaches_0_early_is_pointed_out(cli):
+def test_the_rate_follows_the_live_steps(cli, tmp_path, monkeypatch):
     pytest.importorskip("envpool")
-    flags = "--anneal-to", 0, "--anneal-steps", STEPS, "--out", "."
-    assert "had a learning rate of 0" in cli("train", "envpool:Blackjack-v1", *FLAGS, *flags).err
+    rates, run = [], rljax.Trainer.run
+
+    def watched(self, state, count):
+        rates.extend(state.algorithm.learning_rate(state.iteration + i) for i in range(count))
+        return run(self, state, count)
+
+    monkeypatch.setattr(rljax.Trainer, "run", watched)
+    # About two steps in five are resets.
+    flags = "--anneal-to", 0, "--anneal-steps", STEPS, "--steps", STEPS // 2, "--out", "."
+    cli("train", "envpool:Blackjack-v1", *FLAGS, *flags)
+    cli("train", "--resume", ".", "--steps", STEPS)
+    before = np.array([0, *[row["steps"] for row in read_csv(tmp_path / "metrics.csv")][:-1]])
+    assert len(before) > 1.3 * STEPS / BATCH
+    np.testing.assert_allclose(rates[-len(before) :], 0.01 * (1 - before / STEPS), rtol=1e-4)
