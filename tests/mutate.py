@@ -31,7 +31,9 @@ BREAKS = {
         ("targets from the successor", "advantages + values)", "advantages + next_values)"),
         ("no bootstrap at the batch's end", "ends |= last_live(rewards, mask, axis)", "pass"),
     ],
-    ("returns/off_policy.py", "test_returns.py"): [("ρ for c", "decay * c,", "decay * rho,")],
+    ("returns/off_policy.py", "test_returns.py"): [
+        ("ρ for c", "(log_ratios, max_c)", "(log_ratios, max_rho)")
+    ],
     ("returns/n_step.py", "test_returns.py"): [("n + 1 steps", "length)) - 1", "length))")],
     ("scan.py", "test_returns.py"): [
         ("masked steps discount", "jnp.where(mask, decay, 1)", "decay * jnp.ones_like(x)"),
@@ -62,8 +64,9 @@ BREAKS = {
             "(ratios < 1 - below) | (ratios > 1 + above)",
         ),
         ("upper ε ignored", "1 + above,", "1 + below,"),
-        ("old policy is trained", "lax.stop_gradient(old_log_probs)", "old_log_probs"),
-        ("advantages are trained", "-lax.stop_gradient(advantages) *", "-advantages *"),
+        ("dual clip for either sign", "(advantages < 0) & (ratios > d", "(ratios > d"),
+        ("old policy is trained", "old_log_probs), stop_gradient)", "old_log_probs), False)"),
+        ("advantages are trained", "-constant(advantages, stop_gradient) *", "-advantages *"),
         ("value clip takes the less", "abs(errors) >= abs(clipped)", "abs(errors) <= abs(clipped)"),
         (
             "k3 the other way round",

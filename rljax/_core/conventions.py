@@ -22,7 +22,7 @@ ArrayLike = Any
 _FLAGS = ("mask", "terminated", "truncated", "ends")
 _STATIC = ("axis", "axis_name", "method", "stop_gradient", "n", "ddof", "estimator")
 _FRACTIONS = ("gamma", "lambda_", "decay")
-_LIMITS = ("max_rho", "max_c", "max_pg_rho", "clip_epsilon", "clip_epsilon_high")
+_LIMITS = ("max_rho", "max_c", "max_pg_rho", "clip_epsilon", "clip_epsilon_high", "dual_clip")
 _COEFFICIENTS = (*_FRACTIONS, *_LIMITS, "eps")
 
 
@@ -83,8 +83,8 @@ def _check(arrays: dict[str, Any]) -> None:
         if name in _FLAGS and x.dtype != bool:
             checks.check_flags(name, checks.known_values(x, live))
         elif name in _COEFFICIENTS:
-            high = 1 if name in _FRACTIONS else math.inf
-            checks.check_range(name, checks.known_values(x, live), 0, high)
+            low, high = 1 if name == "dual_clip" else 0, 1 if name in _FRACTIONS else math.inf
+            checks.check_range(name, checks.known_values(x, live), low, high)
 
 
 def _narrow(x: Any) -> Any:

@@ -6,25 +6,30 @@ from jax import lax
 
 from rljax._core.checks import check_choice
 from rljax._core.conventions import ArrayLike, per_step
+from rljax._core.returns.steps import constant
 
 
 @per_step
 def policy_gradient_loss(
-    log_probs: ArrayLike, advantages: ArrayLike, *, mask: ArrayLike | None = None
+    log_probs: ArrayLike,
+    advantages: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
 ) -> jax.Array:
     """The score-function loss of REINFORCE (Williams, 1992).
 
         −A log π(a)
 
     The arrays share any one shape, which is the result's; it is 0 under the mask. The advantages
-    are constants to the gradient.
+    are constants to the gradient, unless `stop_gradient` is false.
 
     Example:
         >>> import rljax
         >>> print(rljax.policy_gradient_loss([-1.0, -2.0], [3.0, -1.0]))
         [ 3. -2.]
     """
-    return -lax.stop_gradient(advantages) * log_probs
+    return -constant(advantages, stop_gradient) * log_probs
 
 
 @per_step
@@ -35,7 +40,9 @@ def ppo_loss(
     *,
     clip_epsilon: ArrayLike | None,
     clip_epsilon_high: ArrayLike | None = None,
+    dual_clip: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
 ) -> jax.Array:
     """The clipped surrogate loss of PPO (Schulman et al., 2017).
 
@@ -43,20 +50,27 @@ def ppo_loss(
 
     The arrays share any one shape, which is the result's; it is 0 under the mask. Each ε is a
     scalar or has that shape. `clip_epsilon=None` does not clip, and `clip_epsilon_high` defaults
-    to `clip_epsilon`. `old_log_probs` and the advantages are constants to the gradient.
+    to `clip_epsilon`. With `dual_clip`, a number of at least 1 (Ye et al., 2020), the loss for a
+    negative advantage is at most −dual_clip · A. `old_log_probs` and the advantages are constants
+    to the gradient, unless `stop_gradient` is false.
 
     Example:
         >>> import rljax
         >>> print(rljax.ppo_loss([-1.0, -1.0], [-1.0, -500.0], [2.0, 2.0], clip_epsilon=0.25))
         [-2.  -2.5]
     """
-    advantages = lax.stop_gradient(advantages)
-    log_ratios = log_probs - lax.stop_gradient(old_log_probs)
+    advantages, old_log_probs = constant((advantages, old_log_probs), stop_gradient)
+    log_ratios = log_probs - old_log_probs
     below = jnp.inf if clip_epsilon is None else clip_epsilon
     above = below if clip_epsilon_high is None else clip_epsilon_high
-    limit = jnp.where(advantages > 0, 1 + above, jnp.where(advantages < 0, 1 - below, 1))
+    # An advantage of 0 needs a finite limit, since 0 · ∞ is NaN.
+    ceiling = jnp.where(advantages == 0, jnp.finfo(advantages.dtype).max, jnp.inf)
+    limit = jnp.where(advantages < 0, 1 - below, jnp.minimum(1 + above, ceiling))
     ratios = jnp.exp(lax.stop_gradient(log_ratios))
     clipped = jnp.where(advantages < 0, ratios < limit, ratios > limit)
+    if dual_clip is not None:
+        capped = (advantages < 0) & (ratios > dual_clip)
+        limit, clipped = jnp.where(capped, dual_clip, limit), clipped | capped
     # A clipped ratio is kept out of exp, whose overflow would make the gradient NaN. The others
     # go in by halves, since ρ A can be finite where ρ is not.
     root = jnp.exp(jnp.where(clipped, 0, log_ratios) / 2)
@@ -71,25 +85,26 @@ def value_loss(
     old_values: ArrayLike | None = None,
     clip_epsilon: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
 ) -> jax.Array:
     """Half the squared error of a critic, with PPO's value clipping if `clip_epsilon` is given.
 
         ½ (V − G)², or ½ max((V − G)², (clip(V, V_old − ε, V_old + ε) − G)²)
 
     The arrays share any one shape, which is the result's; it is 0 under the mask. ε is a scalar
-    or has that shape, and needs `old_values`. These and the targets are constants to the gradient.
+    or has that shape, and needs `old_values`. These and the targets are constants to the gradient,
+    unless `stop_gradient` is false.
 
     Example:
         >>> import rljax
         >>> print(rljax.value_loss([1.0, 3.0], [3.0, 3.0]))
         [2. 0.]
     """
-    targets = lax.stop_gradient(targets)
+    targets, old_values = constant((targets, old_values), stop_gradient)
     errors = values - targets
     if clip_epsilon is not None:
         if old_values is None:
             raise ValueError("clip_epsilon needs old_values, the values to stay close to")
-        old_values = lax.stop_gradient(old_values)
         clipped = jnp.clip(values, old_values - clip_epsilon, old_values + clip_epsilon) - targets
         errors = jnp.where(abs(errors) >= abs(clipped), errors, clipped)
     return 0.5 * errors**2

@@ -5,11 +5,15 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rljax._core.records import PyTree
 from rljax._networks import cpu_gradients
 
 Layer = dict[str, jax.Array]
+
+# Up to this many rows² × columns, a matrix is small enough for a loop over its rows.
+GRAM_SCHMIDT_WORK = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,20 +39,37 @@ def initialize(key: jax.Array, plan: PyTree) -> PyTree:
     shapes = {i: x.matrix for i, x in enumerate(leaves) if isinstance(x, Kernel)}
     # Matrices with the same longer side are made together, which compiles far sooner.
     sides = sorted({max(shape) for shape in shapes.values()})
-    for side, own_key in zip(
-        sides, jax.random.split(key, len(sides)) if sides[1:] else [key], strict=True
-    ):
-        group = {i: shape for i, shape in shapes.items() if max(shape) == side}
-        size = (len(group), max(map(min, group.values())), side)
-        noise = jax.random.normal(own_key, size, jnp.float32)
-        for (i, shape), rows in zip(group.items(), jax.vmap(orthonormalize)(noise), strict=True):
-            matrix = rows[: shape[0]] if shape[1] == side else rows[: shape[1]].T
+    keys = jax.random.split(key, len(sides)) if len(sides) > 1 else [key]
+    for side, own_key in zip(sides, keys, strict=True):
+        counts = {i: min(shape) for i, shape in shapes.items() if max(shape) == side}
+        drawn = _orthonormal_rows(own_key, list(counts.values()), side)
+        for i, rows in zip(counts, drawn, strict=True):
+            matrix = rows if shapes[i][1] == side else rows.T
             leaves[i] = leaves[i].gain * matrix.reshape(leaves[i].shape)
     return jax.tree.unflatten(structure, leaves)
 
 
-def orthonormalize(rows: jax.Array) -> jax.Array:
-    """Gram-Schmidt on the rows of a wide matrix. LAPACK's QR can deadlock under `vmap`."""
+def _orthonormal_rows(key: jax.Array, counts: list[int], side: int) -> list[jax.Array]:
+    """For each count, that many random orthonormal rows of length `side`."""
+    noise = jax.random.normal(key, (len(counts), max(counts), side), jnp.float32)
+    small = [i for i, count in enumerate(counts) if count * count * side <= GRAM_SCHMIDT_WORK]
+    rows = {i: _qr(noise[i, :count]) for i, count in enumerate(counts) if i not in small}
+    if small:
+        together = jax.vmap(_gram_schmidt)(noise[np.array(small), : max(counts[i] for i in small)])
+        rows |= {i: together[n, : counts[i]] for n, i in enumerate(small)}
+    return [rows[i] for i in range(len(counts))]
+
+
+# One matrix at a time, since LAPACK's batched QR can deadlock.
+@jax.custom_batching.sequential_vmap
+def _qr(rows: jax.Array) -> jax.Array:
+    """What `_gram_schmidt` gives, far faster for a large matrix."""
+    q, r = jnp.linalg.qr(rows.T)
+    return jnp.where(jnp.diag(r)[:, None] < 0, -q.T, q.T)
+
+
+def _gram_schmidt(rows: jax.Array) -> jax.Array:
+    """Makes the rows of a wide matrix orthonormal, each in turn. A sweep runs it as one batch."""
 
     def step(turn: jax.Array, rows: jax.Array) -> jax.Array:
         i = turn % len(rows)

@@ -21,7 +21,7 @@ FLAGS = ("mask", "terminated", "truncated", "ends")
 LOGITS = ("dist", "p", "q")
 SCALARS = dict(
     gamma=0.875, lambda_=0.75, decay=0.5, clip_epsilon=0.25, clip_epsilon_high=0.5, eps=0.125
-) | dict(max_rho=1.5, max_c=1.25, max_pg_rho=2.0, last_value=3.0)
+) | dict(max_rho=1.5, max_c=1.25, max_pg_rho=2.0, last_value=3.0, dual_clip=2.5)
 STATICS = dict(n=2, length=5, stop_gradient=True)
 LEFT_AT_DEFAULT = ("axis", "axis_name", "method", "ddof", "estimator")
 SHAPE = (4, 2)

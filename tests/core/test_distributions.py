@@ -1,6 +1,7 @@
 """Distributions against SciPy, numerical integration and closed forms."""
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from rljax._core.distributions import (
     masked_entropy,
     masked_kl,
 )
+from rljax._core.distributions.base import draw_noise, harmless, sample_from_noise
 
 INF, NAN = np.inf, np.nan
 KEY = jax.random.key(0)
@@ -142,7 +144,7 @@ class TestCategorical:
             allowed = np.ones_like(legal) if mask is None else mask
             possible = allowed & (logits != -INF)
             dist = Categorical(logits, action_mask=mask)
-            picks = jax.jit(lambda d, noise: (d.mode(), d._sample(noise)))(dist, noise)
+            picks = jax.jit(lambda d, noise: (d.mode(), sample_from_noise(d, noise)))(dist, noise)
             for x in jax.device_get(picks):
                 assert_array_equal(allowed[rows, x], allowed.any(-1))
                 assert_array_equal(possible[rows, x], possible.any(-1))
@@ -346,7 +348,7 @@ class TestEveryKind:
     @every_kind
     def test_noise_can_be_drawn_ahead_from_shapes(self, make):
         def ahead(key, dist):
-            return dist._sample(jax.eval_shape(lambda: dist)._noise(key))
+            return sample_from_noise(dist, draw_noise(jax.eval_shape(lambda: dist), key))
 
         # The same program gives the same samples, and comparing them needs no compilation.
         dist = jax.eval_shape(make, *draw(0, 4, 3))
@@ -408,6 +410,27 @@ class TestEveryKind:
 
         dist = jax.tree.map(lambda x: x, Clipped([3.0], 0.0))
         assert dist.to_action(dist.mode()) == 1
+
+    def test_a_sample_of_the_users_own_is_honoured(self):
+        class Stubborn(Categorical):
+            def sample(self, key):
+                return jnp.ones_like(super().sample(key))
+
+        class Coin(NamedTuple):
+            heads: jax.Array
+
+            def sample(self, key):
+                return jax.random.bernoulli(key, self.heads)
+
+        part = Stubborn(np.zeros((50, 2)))
+        for dist in part, Joint({"a": Joint([part] * 8)}), Coin(np.ones(50)):
+            ahead = jit(lambda d: sample_from_noise(d, draw_noise(d, KEY)))(dist)
+            assert np.all(jax.tree.leaves((ahead, sample(dist))))
+
+    def test_any_pytree_is_made_harmless_row_by_row(self):
+        dist = {"rows": np.full((2, 1, 3), NAN), "low": np.full(2, NAN), "shared": np.zeros(3)}
+        expected = {"rows": [[[NAN] * 3], [[1] * 3]], "low": [NAN, 0], "shared": np.zeros(3)}
+        jax.tree.map(assert_array_equal, harmless(dist, np.array([True, False])), expected)
 
     @pytest.mark.slow
     def test_survives_export(self):

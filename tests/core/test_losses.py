@@ -1,5 +1,7 @@
 """The losses against their equations in NumPy, closed forms and rlax."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -58,6 +60,37 @@ def test_ppo_loss_survives_extreme_ratios_and_shows_a_nan():
     )
     assert_array_equal(loss, [-2.5, 0, 0, 1.5, np.nan, np.nan])
     assert_array_equal(gradient[:4], 0)
+
+
+def test_dual_clip_bounds_the_loss_of_a_negative_advantage():
+    actual = with_gradients(lambda *x: rljax.ppo_loss(*x, clip_epsilon=2.0, dual_clip=1.5), A, B, C)
+    ratios = np.exp(A - B)
+    bounded = np.minimum(ratios, np.where(C < 0, 1.5, 3))
+    expected = [-bounded * C, np.where(bounded == ratios, -ratios * C, 0)]
+    assert_allclose(actual[:2], expected, atol=1e-5)
+    assert rljax.ppo_loss(500.0, 0.0, -2.0, clip_epsilon=None, dual_clip=3.0) == 6
+    with pytest.raises(ValueError, match=r"dual_clip must be within \[1, inf"):
+        rljax.ppo_loss(A, B, C, clip_epsilon=0.2, dual_clip=0.5)
+
+
+def test_without_stop_gradient_every_argument_has_its_derivative():
+    actual = with_gradients(partial(rljax.policy_gradient_loss, stop_gradient=False), A, B)
+    assert_allclose(actual[1:], [-B, -A], atol=1e-6)
+
+    # An advantage of exactly 0, as sparse rewards give, has the derivative of a positive one.
+    advantages, ratios = np.where(np.arange(200) % 4, C, 0), np.exp(A - B)
+    loss = partial(rljax.ppo_loss, clip_epsilon=0.2, stop_gradient=False)
+    _, by_new, by_old, by_advantages = with_gradients(loss, A, B, advantages)
+    bounded = np.where(advantages < 0, np.maximum(ratios, 0.8), np.minimum(ratios, 1.2))
+    assert_allclose([by_old, by_advantages], [-by_new, -bounded], atol=1e-5)
+    assert rljax.ppo_loss(500.0, 0.0, 0.0, clip_epsilon=None) == 0
+
+    loss = partial(rljax.value_loss, clip_epsilon=0.2, stop_gradient=False)
+    actual = with_gradients(lambda v, g, old: loss(v, g, old_values=old), A, B, C)
+    plain, clipped = A - B, np.clip(A, C - 0.2, C + 0.2) - B
+    is_clipped = abs(clipped) > abs(plain)
+    expected = [-np.where(is_clipped, clipped, plain), np.where(is_clipped, clipped, 0)]
+    assert_allclose(actual[2:], expected, atol=1e-6)
 
 
 def test_value_loss():

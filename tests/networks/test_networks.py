@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import jax
@@ -8,7 +9,7 @@ import scipy.signal
 from scipy.special import expit
 
 import rljax
-from rljax._networks import cpu_gradients
+from rljax._networks import cpu_gradients, layers
 from tests.support import assert_close
 
 KEY = jax.random.key(0)
@@ -31,8 +32,8 @@ def test_mlp_is_two_orthogonal_tanh_networks():
     network = rljax.mlp(TWO)
     params = jax.device_get(jax.jit(network.init)(KEY, OBS))
     actor, critic = params["actor"], params["critic"]
-    layers = [*actor["dense"], *critic["dense"], *actor["heads"], critic["head"]]
-    for layer, gain in zip(layers, [2**0.5] * 4 + [0.01, 1], strict=True):
+    stack = [*actor["dense"], *critic["dense"], *actor["heads"], critic["head"]]
+    for layer, gain in zip(stack, [2**0.5] * 4 + [0.01, 1], strict=True):
         singular = np.linalg.svd(layer["kernel"], compute_uv=False)
         np.testing.assert_allclose(singular, gain, rtol=1e-4)
         assert not layer["bias"].any()
@@ -46,6 +47,18 @@ def test_mlp_is_two_orthogonal_tanh_networks():
     assert_close(value, affine(params["critic"]["head"], features(params["critic"]))[0], 1e-4)
     logits = affine(params["actor"]["heads"][0], features(params["actor"]))
     assert_close(policy.log_prob(1), np.log(expit(logits[1] - logits[0])), 1e-4)
+
+
+def test_wide_layers_are_the_qr_factors_of_their_noise_without_batched_lapack():
+    init = jax.jit(
+        jax.vmap(partial(layers.initialize, plan=[layers.Kernel((n, 130), 1.0) for n in (3, 120)]))
+    )
+    keys = jax.random.split(KEY, 2)
+    for key, *kernels in zip(keys, *init(keys), strict=True):
+        for noise, kernel in zip(jax.random.normal(key, (2, 120, 130)), kernels, strict=True):
+            q, r = np.linalg.qr(np.float64(noise[: len(kernel)]).T)
+            assert_close(kernel, (q * np.sign(np.diag(r))).T, 1e-4)
+    assert set(re.findall(r'num_batch_dims = "(\d)"', init.lower(keys).as_text())) == {"0"}
 
 
 def test_cnn_equals_scipys_correlation():

@@ -1,7 +1,7 @@
 """What every distribution shares: the interface, and the reading of parameters."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import chex
 import jax
@@ -10,6 +10,10 @@ import jax.numpy as jnp
 from rljax._core import checks
 from rljax._core.conventions import float_dtype
 from rljax._core.records import PyTree, Record
+from rljax._core.trees import is_key
+
+# One of ours, or a user's own pytree with the same methods.
+AnyDistribution = TypeVar("AnyDistribution")
 
 
 class Distribution(Record):
@@ -64,6 +68,43 @@ class Distribution(Record):
 
 def is_distribution(x: Any) -> bool:
     return isinstance(x, Distribution)
+
+
+def draw_noise(distribution: Distribution, key: jax.Array) -> PyTree:
+    """The randomness of one sample. Only shapes are read, so a rollout draws it before its loop.
+
+    For a distribution with a `sample` of its own, the noise is the key.
+    """
+    return key if _has_own_sample(distribution) else distribution._noise(key)
+
+
+def sample_from_noise(distribution: Distribution, noise: PyTree) -> PyTree:
+    """`distribution.sample(key)`, given `draw_noise(distribution, key)`."""
+    if _has_own_sample(distribution):
+        return distribution.sample(noise)
+    return distribution._sample(noise)
+
+
+def _has_own_sample(distribution: Distribution) -> bool:
+    return getattr(type(distribution), "sample", None) is not Distribution.sample
+
+
+def harmless(distribution: AnyDistribution, keep: jax.Array) -> AnyDistribution:
+    """Puts constant, valid parameters in the rows where `keep`, of the batch shape, is false.
+
+    There no value or gradient is NaN, and the action 0 has a finite log-probability. A leaf that
+    does not start with the batch shape belongs to no row, and stays as it is.
+    """
+
+    def fill(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
+        if jnp.shape(leaf)[: keep.ndim] != keep.shape or is_key(leaf):
+            return leaf
+        # One is a valid value of every parameter, once the lower bound is below it.
+        value = jax.tree_util.keystr(path[-1:], simple=True) != "low"
+        rows = jnp.expand_dims(keep, range(keep.ndim, jnp.ndim(leaf)))
+        return jnp.where(rows, leaf, jnp.asarray(value, jnp.result_type(leaf)))
+
+    return jax.tree.map_with_path(fill, distribution)
 
 
 def batch_of(dist: Distribution) -> jax.ShapeDtypeStruct:

@@ -6,7 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from rljax._core import checks
-from rljax._core.distributions.base import Distribution, batch_of, is_distribution
+from rljax._core.distributions.base import (
+    Distribution,
+    batch_of,
+    draw_noise,
+    is_distribution,
+    sample_from_noise,
+)
 from rljax._core.records import PyTree
 
 
@@ -63,10 +69,10 @@ class Joint(Distribution):
     def _noise(self, key: jax.Array) -> PyTree:
         parts, structure = self._split()
         keys = jax.random.split(key, len(parts))
-        return structure.unflatten(part._noise(keys[i]) for i, part in enumerate(parts))
+        return structure.unflatten(draw_noise(part, keys[i]) for i, part in enumerate(parts))
 
     def _sample(self, noise: PyTree) -> PyTree:
-        return self._map(lambda part, noise: part._sample(noise), noise=noise)
+        return self._map(sample_from_noise, noise=noise)
 
     def _split(self) -> tuple[list[Distribution], Any]:
         return jax.tree.flatten(self.parts, is_leaf=is_distribution)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax._core import checks
-from rljax._core.distributions.base import Distribution, batch_of, is_distribution
+from rljax._core.distributions.base import Distribution, batch_of, harmless, is_distribution
 from rljax._core.distributions.categorical import Categorical
 from rljax._core.masks import masked_mean
 
@@ -51,9 +51,4 @@ def _live(name: str, dist: Any, mask: Any) -> Distribution:
         return dist
     mask = jnp.asarray(checks.as_array("mask", mask), bool)
     checks.check_same_shape(**{f"batch of {name}": batch_of(dist), "mask": mask})
-
-    def fill(path: Any, leaf: jax.Array) -> jax.Array:
-        # One is a valid value of every parameter, once the lower bound is below it.
-        return jnp.where(mask[..., None], leaf, leaf.dtype.type(path[-1].name != "low"))
-
-    return jax.tree.map_with_path(fill, dist)
+    return harmless(dist, mask)

@@ -55,20 +55,58 @@ def vtrace(
         >>> print(advantages)
         [1.5 0.5]
     """
+    advantages, targets = vtrace_without_ratio(
+        rewards,
+        values,
+        next_values,
+        log_ratios,
+        gamma=gamma,
+        terminated=terminated,
+        lambda_=lambda_,
+        max_rho=max_rho,
+        max_c=max_c,
+        truncated=truncated,
+        mask=mask,
+        axis=axis,
+        stop_gradient=stop_gradient,
+        method=method,
+    )
+    ratios = constant(_capped_ratios(log_ratios, max_pg_rho), stop_gradient)
+    return Estimate(ratios * advantages, targets)
+
+
+@per_step
+def vtrace_without_ratio(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    log_ratios: ArrayLike,
+    *,
+    gamma: ArrayLike,
+    terminated: ArrayLike,
+    lambda_: ArrayLike = 1.0,
+    max_rho: ArrayLike | None = 1.0,
+    max_c: ArrayLike | None = 1.0,
+    truncated: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    axis: int = 0,
+    stop_gradient: bool = True,
+    method: str = "auto",
+) -> Estimate:
+    """As `vtrace`, with A[t] = δ[t] + γ λ e[t+1], for a loss that applies the ratio itself."""
     errors = one_step_returns(rewards, next_values, gamma, terminated) - values
     ends = any_end(terminated, truncated) | last_live(rewards, mask, axis)
     decay = jnp.where(ends, 0, trace_decay(gamma, lambda_, ends))
-    rho, c, pg_rho = (_capped_ratios(log_ratios, cap) for cap in (max_rho, max_c, max_pg_rho))
     sums = reverse_scan(
-        rho * errors,
-        decay * c,
+        _capped_ratios(log_ratios, max_rho) * errors,
+        decay * _capped_ratios(log_ratios, max_c),
         ends,
         mask=mask,
         axis=axis,
         method=method,
         stop_gradient=stop_gradient,
     )
-    advantages = pg_rho * Span(errors, decay, ends).apply(following(sums, mask, axis))
+    advantages = Span(errors, decay, ends).apply(following(sums, mask, axis))
     return constant(Estimate(advantages, live_only(sums, mask) + values), stop_gradient)
 
 
