@@ -1,8 +1,9 @@
 """What the adapters of pure JAX libraries share."""
 
 import abc
+import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,8 +15,12 @@ from rljax._core.trees import is_key
 from rljax.envs._protocol import TimeStep
 from rljax.envs._spaces import feature_dtype
 
-# Parts of the names of wrappers that batch, reset or log, all of which the trainer does.
-_TRAINING_WRAPPERS = ("AutoReset", "Vmap", "EvalWrapper")
+
+@contextlib.contextmanager
+def foreign_code() -> Iterator[None]:
+    """Runs a library's task under JAX's default rules, whatever stricter ones the user has set."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 class Adapter(abc.ABC):
@@ -29,14 +34,16 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def _step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]: ...
 
+    @foreign_code()
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        env_state, obs = self._reset(key)
+        env_state, obs = self._reset(_typed(key))
         return jax.tree.map(_cast, self._state_types, env_state), obs
 
+    @foreign_code()
     def step(self, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         # Casting also copies the containers, which Brax updates in place.
         env_state = jax.tree.map(_cast, self._state_types, env_state)
-        env_state, timestep = self._step(key, env_state, action)
+        env_state, timestep = self._step(_typed(key), env_state, action)
         return jax.tree.map(_cast, self._state_types, env_state), timestep.replace(
             reward=jnp.asarray(timestep.reward, jnp.float32),
             terminated=jnp.asarray(timestep.terminated, bool),
@@ -48,6 +55,7 @@ class Adapter(abc.ABC):
     def _state_types(self) -> PyTree:
         """Dtypes that hold both states: a field reset to the integer 0 may later be a float."""
 
+        @foreign_code()
         def widest() -> PyTree:
             key = jax.random.key(0)
             start = self._reset(key)[0]
@@ -65,22 +73,46 @@ def features(obs: PyTree) -> PyTree:
 
 
 def layers(env: Any, inner: str) -> list[Any]:
-    """The wrappers and the environment, outermost first, less the outer training wrappers."""
+    """The wrappers and the environment, outermost first. Each keeps the next in `inner`."""
     chain = [env]
     while inner in getattr(chain[-1], "__dict__", ()):
         chain.append(getattr(chain[-1], inner))
-    while _is_for_training(chain[0]) and chain[1:]:
-        del chain[0]
-    for layer in filter(_is_for_training, chain):
-        raise ValueError(
-            f"env has a {type(layer).__name__} inside another wrapper. Leave it out: the trainer "
-            "batches and resets the environment, and needs each episode's final observation."
-        )
     return chain
 
 
-def _is_for_training(layer: Any) -> bool:
-    return any(part in type(layer).__name__ for part in _TRAINING_WRAPPERS)
+def full_name(cls: type) -> str:
+    """Tells a library's class from a user's of the same name, without importing the library."""
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def without_outer(chain: list[Any], training: Collection[str]) -> list[Any]:
+    """Takes off the library's own outer wrappers that batch or reset, as the trainer does both."""
+    while full_name(type(chain[0])) in training:
+        chain = chain[1:]
+    return chain
+
+
+def refuse_training_wrappers(chain: list[Any], training: Collection[str]) -> None:
+    """Refuses those that cannot be taken off without losing a user's code."""
+    for layer in chain:
+        for cls in type(layer).__mro__:
+            if full_name(cls) in training:
+                where = "inside another wrapper" if cls is type(layer) else f"({cls.__name__})"
+                raise ValueError(
+                    f"env has a {type(layer).__name__} {where}. Leave it out: the trainer batches "
+                    "and resets the environment, and needs each episode's final observation."
+                )
+
+
+def overrides(env: Any, method: str, package: str) -> bool:
+    """Whether `env`'s method comes from outside the library `package`."""
+    owner = next((cls for cls in type(env).__mro__ if method in vars(cls)), None)
+    return owner is not None and owner.__module__.split(".")[0] != package
+
+
+def _typed(key: jax.Array) -> jax.Array:
+    # Tasks keep keys in their state, whose types must not depend on the caller's kind of key.
+    return key if is_key(key) else jax.random.wrap_key_data(key)
 
 
 def _zeros_for(part: Any) -> jax.Array:
@@ -88,7 +120,6 @@ def _zeros_for(part: Any) -> jax.Array:
 
 
 def _cast(like: jax.ShapeDtypeStruct, x: Any) -> Any:
-    # A stored key keeps the kind, typed or raw, that the caller passed.
     return x if is_key(like) else jnp.asarray(x, like.dtype)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rljax.envs._infos import join_scalars
 from rljax.envs._spaces import kind
 from rljax.envs._vector import VectorSimulator
 
@@ -18,13 +19,10 @@ class DirectSimulator(VectorSimulator):
         )
 
     def _advance(self, action: Any) -> tuple[Any, ...]:
-        # A mask, and the trial episode, need the `info` of every step.
+        # A mask, and the trial episode, need more of `info` than its scalars.
         if not self._arrays or self._mask_in_info or self._blank is None:
             return super()._advance(action)
         rows = [env.step(action[i]) for i, env in enumerate(self.envs.envs)]
         obs, reward, terminated, truncated, infos = zip(*rows, strict=True)
-        info: dict[str, Any] = {}
-        if any(terminated) or any(truncated):
-            for i, own in enumerate(infos):
-                info = self.envs._add_info(info, own, i)
+        info = join_scalars(infos) if any(infos) else {}
         return obs, np.fromiter(reward, np.float32), terminated, truncated, info

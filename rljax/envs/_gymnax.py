@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax._core.records import PyTree
-from rljax.envs._adapter import Adapter, features
+from rljax.envs._adapter import Adapter, features, foreign_code, layers, overrides
 from rljax.envs._lookup import check_name, check_options, require
 from rljax.envs._protocol import Env, TimeStep
 from rljax.envs._spaces import action_decoder, observation_encoder
@@ -31,10 +31,20 @@ def from_gymnax(env: Any, params: Any = None) -> Env:
     if not hasattr(env, "step_env"):
         raise TypeError(f"env must be a gymnax environment, got {env!r}")
     if not hasattr(env, "is_truncated"):
-        raise ImportError(
-            f"This gymnax cannot tell a time limit from an end: pip install {_REQUIREMENT}"
+        packages = {cls.__module__.split(".")[0] for cls in type(layers(env, "_env")[-1]).__mro__}
+        if "gymnax" in packages:
+            raise ImportError(
+                f"This gymnax cannot tell a time limit from an end: pip install {_REQUIREMENT}"
+            )
+        way_out = "Give it gymnax's is_truncated(state, params), or write an rljax.Env."
+        if "craftax" in packages:
+            way_out = 'Use rljax.envs.make("craftax:NAME") for a Craftax task.'
+        raise TypeError(
+            f"env, a {type(env).__name__}, is like a gymnax environment but is none, and cannot "
+            f"tell a time limit from an end. {way_out}"
         )
-    return _Gymnax(env, env.default_params if params is None else params)
+    with foreign_code():
+        return _Gymnax(env, env.default_params if params is None else params)
 
 
 def make(name: str, /, **options: Any) -> Env:
@@ -53,8 +63,10 @@ def make(name: str, /, **options: Any) -> Env:
 class _Gymnax(Adapter):
     def __init__(self, env: Any, params: Any) -> None:
         self._env, self._params = env, params
-        # A wrapper only forwards `step_env`, so calling that would pass the wrapper by.
-        self._wrapped = not hasattr(type(env), "step_env")
+        # Calling `step_env` would pass by a wrapper, or a subclass's own `step` or `reset`.
+        self._wrapped = not hasattr(type(env), "step_env") or any(
+            overrides(env, method, "gymnax") for method in ("reset", "step")
+        )
         self.action_space, self._decode = action_decoder(env.action_space(params), jnp)
         try:
             self._encode = observation_encoder(env.observation_space(params), jnp)

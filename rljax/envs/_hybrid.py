@@ -70,4 +70,4 @@ def _draw(key: jax.Array, steps: jax.Array) -> State:
 
 def _ranks(x: jax.Array) -> jax.Array:
     """A uniform permutation of `0, ..., len(x) - 1` from uniform noise, without a sort."""
-    return jnp.sum(x[:, None] > x, axis=1, dtype=jnp.float32)
+    return jnp.sum(x[:, None] > x[None], axis=1, dtype=jnp.float32)

@@ -11,10 +11,21 @@ import numpy as np
 
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, Discrete
-from rljax.envs._adapter import Adapter, features, layers
+from rljax.envs._adapter import (
+    Adapter,
+    features,
+    foreign_code,
+    layers,
+    refuse_training_wrappers,
+    without_outer,
+)
 from rljax.envs._lookup import check_name, require
 from rljax.envs._protocol import Env, TimeStep
 from rljax.envs._spaces import Convert
+
+_TRAINING_WRAPPERS = [
+    f"jumanji.wrappers.{name}Wrapper" for name in ("AutoReset", "Vmap", "VmapAutoReset")
+]
 
 
 def from_jumanji(env: Any) -> Env:
@@ -32,7 +43,10 @@ def from_jumanji(env: Any) -> Env:
     """
     if not hasattr(env, "action_spec"):
         raise TypeError(f"env must be a Jumanji environment, got {env!r}")
-    return _Jumanji(layers(env, "_env"))
+    chain = without_outer(layers(env, "_env"), _TRAINING_WRAPPERS)
+    refuse_training_wrappers(chain, _TRAINING_WRAPPERS)
+    with foreign_code():
+        return _Jumanji(chain)
 
 
 def make(name: str, /, **options: Any) -> Env:

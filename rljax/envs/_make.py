@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from rljax.envs import _brax, _envpool, _gymnasium, _gymnax, _jumanji
+from rljax._core.checks import check_choice
+from rljax.envs import _brax, _envpool, _gymnasium, _gymnax, _jumanji, _version1
+from rljax.envs._adapter import foreign_code
 from rljax.envs._classic import CartPole, Pendulum
 from rljax.envs._hybrid import Hybrid
 from rljax.envs._lookup import check_options, nearest
@@ -34,6 +36,12 @@ def make(name: str, /, **options: Any) -> Any:
         >>> env.action_space, obs.shape
         (Discrete(n=2), (4,))
     """
+    return make_as_of(2, name, **options)
+
+
+def make_as_of(version: int, name: str, /, **options: Any) -> Any:
+    """As `make`, with the observations, actions and `info` names of a run folder's version."""
+    check_choice("version", version, (1, 2))
     if not isinstance(name, str):
         raise TypeError(f"name must be a string such as 'CartPole-v1', got {name!r}")
     if name in _BUILT_IN:
@@ -48,8 +56,10 @@ def make(name: str, /, **options: Any) -> Any:
             f"Unknown environment {name!r}.{hint} Built in are {', '.join(_BUILT_IN)}; any other "
             f"name starts with one of {', '.join(f'{prefix}:' for prefix in _LIBRARIES)}"
         )
+    libraries = _LIBRARIES | (_version1.LIBRARIES if version == 1 else {})
     try:
-        return _LIBRARIES[library](rest, **options)
+        with foreign_code():
+            return libraries[library](rest, **options)
     except TypeError as error:
         # Constructors pass `**kwargs` along, so only the call itself shows what they take.
         for option in options:

@@ -13,7 +13,8 @@ class TimeStep(Record):
 
     `obs` is the true successor, a pytree: at an episode's end, its final observation. `reward`,
     `terminated` (the task ended) and `truncated` (a time limit cut it short) have shape `[]`.
-    `info` is a flat dict of scalars, which the trainer reads at an episode's last step.
+    `info` is a flat dict of scalars. With `A` agents, `reward` and each leaf of `obs` start with
+    an axis `[A]`.
 
     Example:
         >>> import rljax
@@ -80,3 +81,11 @@ class HostEnv(abc.ABC):
     @abc.abstractmethod
     def open(self, num_envs: int) -> Simulator:
         """Starts `num_envs` copies that share nothing with those opened before."""
+
+    def open_for_evaluation(self, num_envs: int) -> Simulator:
+        """As `open`, but where training cuts a game into several episodes, a game is one."""
+        return self.open(num_envs)
+
+    def convert(self, obs: PyTree) -> PyTree:
+        """One observation, the simulator's own or one converted already, like `example.obs`."""
+        return obs

@@ -12,6 +12,7 @@ import numpy as np
 
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, Discrete
+from rljax.envs._images import Layout, as_it_is
 
 Convert = Callable[[Any], Any]
 _KINDS = ("Discrete", "MultiDiscrete", "MultiBinary", "Box", "Dict", "Tuple")
@@ -30,14 +31,14 @@ def feature_dtype(dtype: Any, ndim: int) -> type:
     return np.uint8 if dtype == np.uint8 and ndim >= 2 else np.float32
 
 
-def observation_encoder(space: Any, xp: Any) -> Convert:
+def observation_encoder(space: Any, xp: Any, layout: Layout = as_it_is) -> Convert:
     """A function from raw observations, batched or not, to new arrays of features."""
     match kind(space):
         case "Dict":
-            named = {name: observation_encoder(part, xp) for name, part in space.spaces.items()}
+            named = {name: observation_encoder(x, xp, layout) for name, x in space.spaces.items()}
             return lambda obs: {name: encode(obs[name]) for name, encode in named.items()}
         case "Tuple":
-            parts = [observation_encoder(part, xp) for part in space.spaces]
+            parts = [observation_encoder(part, xp, layout) for part in space.spaces]
             return lambda obs: tuple(encode(x) for encode, x in zip(parts, obs, strict=True))
         case "Discrete" | "MultiDiscrete":
             sizes, starts = _branches(space)
@@ -51,31 +52,50 @@ def observation_encoder(space: Any, xp: Any) -> Convert:
 
             return one_hot
     dtype = feature_dtype(space.dtype, len(space.shape))
-    return lambda obs: xp.array(obs, dtype)
+    order = layout(tuple(space.shape))
+    if order is None:
+        return lambda obs: xp.array(obs, dtype)
+    source, target = [axis - len(order) for axis in order], range(-len(order), 0)
+
+    def image(obs: Any) -> Any:
+        moved = xp.moveaxis(xp.asarray(obs, dtype), source, target).copy()
+        return moved.reshape(*moved.shape[: 2 - len(order)], -1)
+
+    return image
 
 
-def action_decoder(space: Any, xp: Any) -> tuple[PyTree, Convert]:
-    """Our action space, and a function from our actions, batched or not, to the library's."""
+def action_decoder(space: Any, xp: Any, mask: Any = None) -> tuple[PyTree, Convert]:
+    """Our action space, and a function from our actions, batched or not, to the library's.
+
+    `mask` is one action mask, as the library gives it. Under it an integer `Box` is discrete.
+    """
     match kind(space):
         case "Dict":
-            named = {name: action_decoder(part, xp) for name, part in space.spaces.items()}
+            masks = mask if isinstance(mask, dict) else {}
+            named = {k: action_decoder(part, xp, masks.get(k)) for k, part in space.spaces.items()}
             return {name: ours for name, (ours, _) in named.items()}, lambda action: {
                 name: decode(action[name]) for name, (_, decode) in named.items()
             }
         case "Tuple":
-            parts, decoders = zip(*(action_decoder(part, xp) for part in space.spaces), strict=True)
+            masks = dict(enumerate(mask)) if isinstance(mask, tuple | list) else {}
+            pairs = [action_decoder(part, xp, masks.get(i)) for i, part in enumerate(space.spaces)]
+            parts, decoders = zip(*pairs, strict=True)
             return parts, lambda action: tuple(d(x) for d, x in zip(decoders, action, strict=True))
         case "Discrete":
             start = int(getattr(space, "start", 0))
             return Discrete(space.n), lambda action: xp.asarray(action, space.dtype) + start
-        case "Box":
+        case "Box" if mask is None or np.issubdtype(space.dtype, np.floating):
             return _box_decoder(space, xp)
     sizes, starts = _branches(space)
 
     def stack(action: PyTree) -> Any:
         flat = xp.stack([xp.asarray(x) for x in action], axis=-1) + starts
-        return flat.reshape(*flat.shape[:-1], *space.shape).astype(space.dtype)
+        return flat.astype(space.dtype).reshape((*flat.shape[:-1], *space.shape))
 
+    # A [2, 2] mask for two branches of two could be either; it is read as a row for each.
+    joint = len(sizes) > 1 and getattr(mask, "shape", None) == tuple(sizes) != (2, 2)
+    if joint or not space.shape:
+        return Discrete(sizes.prod()), lambda action: stack(xp.unravel_index(action, sizes))
     return tuple(map(Discrete, sizes)), stack
 
 
@@ -93,6 +113,9 @@ def _box_decoder(space: Any, xp: Any) -> tuple[Box, Convert]:
 
 def _branches(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """The size and the first value of each discrete branch."""
+    if kind(space) == "Box":
+        low, high = np.ravel(space.low).astype(int), np.ravel(space.high).astype(int)
+        return high - low + 1, low
     if kind(space) == "MultiBinary":
         sizes = np.full(space.shape, 2).ravel()
     else:
@@ -105,11 +128,16 @@ def split_mask(space: PyTree, mask: Any) -> PyTree:
 
     The branches of a tuple may come as a tuple, as the rows of an array, or end to end.
     """
-    if mask is None or isinstance(space, Box):
+    if mask is None:
         return jax.tree.map(lambda _: None, space)
     if isinstance(mask, np.ndarray) and mask.dtype == object:
         return _split_objects(space, mask)
+    if isinstance(space, Box):
+        raise ValueError(f"An action_mask cannot be obeyed by the real-valued actions {space}")
     if isinstance(space, dict) and isinstance(mask, dict):
+        # Gymnasium adds a `_name` beside each name in `info`.
+        for name in mask.keys() - space.keys() - {f"_{name}" for name in mask}:
+            raise ValueError(f"action_mask has {name!r}, but the actions are {sorted(space)}")
         return {name: split_mask(part, mask.get(name)) for name, part in space.items()}
     if isinstance(space, tuple) and isinstance(mask, tuple) and len(mask) == len(space):
         return tuple(map(split_mask, space, mask))

@@ -1,8 +1,8 @@
 """Runs anything with Gymnasium's vector interface as a host environment, in any reset mode."""
 
-import numbers
+import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -11,6 +11,9 @@ import numpy as np
 
 from rljax._core.checks import check_int
 from rljax._core.records import PyTree
+from rljax.envs._convert import convert_features, convert_mask
+from rljax.envs._images import Layout, Shape, channels_last
+from rljax.envs._infos import Columns, Info, columns, from_list, keep_fractions
 from rljax.envs._protocol import HostEnv, TimeStep
 from rljax.envs._spaces import action_decoder, kind, observation_encoder, random_action, split_mask
 
@@ -19,7 +22,7 @@ _TRIAL_STEPS = (100, 2000)
 
 
 class VectorSimulator:
-    """The `Simulator` protocol over one vector environment."""
+    """The `Simulator` protocol over one vector environment. `reset` finds its `action_space`."""
 
     # Entries of `info` that say nothing about the task.
     ignored: tuple[str, ...] = ("action_mask", "final_obs", "final_info")
@@ -27,13 +30,20 @@ class VectorSimulator:
     def __init__(self, envs: Any) -> None:
         self.envs = envs
         self.mode = _reset_mode(envs)
-        self.action_space, self._decode = action_decoder(envs.single_action_space, np)
-        self._encode = self._encoder(envs.single_observation_space)
+        keep_fractions(envs.unwrapped)
+        space = envs.single_observation_space
+        self._mask_in_obs = kind(space) == "Dict" and "action_mask" in space.spaces
+        if self._mask_in_obs:
+            space = type(space)({name: x for name, x in space.items() if name != "action_mask"})
+        self.feature_space = space
+        # Cached, so that it can still be asked once the copies are closed.
+        self.known_layout: Layout = functools.cache(self.layout)
+        self._encode = observation_encoder(space, np, self.known_layout)
         self._all = np.ones(envs.num_envs, bool)
         self._live = self._all
         self._mask: PyTree = None
         # The scalars to report, as zeros; `None` reports whatever comes.
-        self._blank: dict[str, np.ndarray] | None = None
+        self._blank: Columns | None = None
         self._warn = False
 
     def report(self, names: Sequence[str], *, warn: bool) -> None:
@@ -41,11 +51,31 @@ class VectorSimulator:
         self._blank = {name: np.zeros(len(self._all), np.float32) for name in names}
         self._warn = warn
 
+    def play_whole_games(self) -> None:
+        """Stops cutting a game into several episodes, if this simulator does."""
+
+    def layout(self, shape: Shape) -> Shape | None:
+        """The `Layout` of this simulator's observations."""
+        if len(shape) < 3:
+            return None
+        # Only Gymnasium's own vector environments can be asked about their copies' wrappers.
+        envs = self.envs.unwrapped
+        stacked = hasattr(envs, "env_fns") and envs.call("has_wrapper_attr", "stack_size")[0]
+        return channels_last(shape, stacked and envs.get_attr("stack_size")[0] == shape[0])
+
+    def names_in(self, trial: list[TimeStep]) -> set[str]:
+        """The names to report, given the steps of a trial run."""
+        return {name for step in trial for name in step.info or ()}
+
     def reset(self, seed: int) -> PyTree:
         raw, info = self._start(int(seed))
+        info = self._joined(info)
         self._live = self._all
         self._reset_names = set(info)
-        self._mask_in_info = "action_mask" in info
+        self._mask_in_info = "action_mask" in info and not self._mask_in_obs
+        mask = jax.tree.map(lambda x: x[0], self._raw_mask(raw, info))
+        self.action_space, self._decode = action_decoder(self.envs.single_action_space, np, mask)
+        self._mask = split_mask(self.action_space, None)
         return self._observe(raw, info)
 
     def step(self, action: PyTree) -> tuple[TimeStep, PyTree, np.ndarray]:
@@ -53,19 +83,18 @@ class VectorSimulator:
         reward = np.array(reward, np.float32)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         successor = obs = self._observe(raw, info)
-        self.last_info, live, self._live = info, self._live, self._all
-        scalars = self._blank or {}
-
+        live, self._live = self._live, self._all
         ended = terminated | truncated
+        scalars = self._scalars(info, live, ended) if info else self._blank or {}
+
         if np.count_nonzero(ended):
-            scalars = self.scalars(info, ended)
             if self.mode == "NextStep":
                 self._live = ~ended
             elif self.mode == "SameStep":
                 successor = _where(ended, self._final_observations(info, ended), obs)
             else:
-                fresh = self.envs.reset(options={"reset_mask": ended.copy()})
-                obs = _where(ended, self._observe(*fresh), obs)
+                raw, info = self.envs.reset(options={"reset_mask": ended.copy()})
+                obs = _where(ended, self._observe(raw, self._joined(info)), obs)
         timestep = TimeStep(
             obs=successor, reward=reward, terminated=terminated, truncated=truncated, info=scalars
         )
@@ -74,19 +103,25 @@ class VectorSimulator:
     def close(self) -> None:
         self.envs.close()
 
-    def scalars(self, info: dict[str, Any], rows: np.ndarray) -> dict[str, np.ndarray]:
-        """The numbers that these rows' step reported, as `[B]` with 0 where absent."""
-        if "final_info" in info:
-            # The top level now mixes the next episode's reset with what vector wrappers added.
-            added = {name: x for name, x in info.items() if name not in self._reset_names}
-            info = added | info["final_info"]
-        found = dict(_numbers({k: x for k, x in info.items() if k not in self.ignored}, rows))
-        if "action_mask" in info and not self._mask_in_info:
+    def _scalars(self, info: Info, live: np.ndarray, ended: np.ndarray) -> Columns:
+        """The numbers that this step reported, as `[B]` with 0 where absent."""
+        if self._blank == {} and not np.count_nonzero(ended):
+            return {}
+        if "action_mask" in info and not (self._mask_in_info or self._mask_in_obs):
             raise ValueError(
                 "step gives info['action_mask'] but reset does not, so an episode's first action "
                 "could be illegal. Give the mask in both."
             )
-        if self._blank is None:
+        size = len(live)
+        if "final_info" in info:
+            # Where an episode ended, the top level mixes the reset with what vector wrappers added.
+            added = {name: x for name, x in info.items() if name not in self._reset_names}
+            found = columns(info, size, ~ended, self.ignored)
+            for name, x in columns(added | info["final_info"], size, ended, self.ignored).items():
+                found[name] = np.where(ended, x, found.get(name, x))
+        else:
+            found = columns(info, size, None if live is self._all else live, self.ignored)
+        if self._blank is None or found.keys() == self._blank.keys():
             return found
         if self._warn and (missed := sorted(found.keys() - self._blank.keys())):
             self._warn = False
@@ -97,33 +132,30 @@ class VectorSimulator:
             )
         return {name: found.get(name, zeros) for name, zeros in self._blank.items()}
 
-    def _start(self, seed: int) -> tuple[Any, dict[str, Any]]:
+    def _start(self, seed: int) -> tuple[Any, Info]:
         return self.envs.reset(seed=seed)
 
     def _advance(self, action: Any) -> tuple[Any, ...]:
-        return self.envs.step(action)
+        *result, info = self.envs.step(action)
+        return *result, self._joined(info)
 
-    def _encoder(self, space: Any) -> Callable[[Any], PyTree]:
-        if kind(space) != "Dict" or "action_mask" not in space.spaces:
-            return observation_encoder(space, np)
-        features = {name: part for name, part in space.items() if name != "action_mask"}
-        encode = observation_encoder(type(space)(features), np)
-        return lambda raw: {
-            **encode(raw),
-            "action_mask": split_mask(self.action_space, raw["action_mask"]),
-        }
+    def _joined(self, info: Info | list[Info]) -> Info:
+        return from_list(self.envs.unwrapped, info) if isinstance(info, list) else info
 
-    def _observe(self, raw: Any, info: dict[str, Any]) -> PyTree:
+    def _raw_mask(self, raw: Any, info: Info) -> Any:
+        return (raw if self._mask_in_obs else info).get("action_mask")
+
+    def _observe(self, raw: Any, info: Info) -> PyTree:
         obs = self._encode(raw)
-        if not self._mask_in_info:
+        if not (self._mask_in_obs or self._mask_in_info):
             return obs
         # A last step may come without a mask; nothing acts on it, so any mask will do.
-        if "action_mask" in info:
-            self._mask = split_mask(self.action_space, info["action_mask"])
+        if (mask := self._raw_mask(raw, info)) is not None:
+            self._mask = split_mask(self.action_space, mask)
         features = obs if isinstance(obs, dict) else {"observation": obs}
         return {"action_mask": self._mask, **features}
 
-    def _final_observations(self, info: dict[str, Any], ended: np.ndarray) -> PyTree:
+    def _final_observations(self, info: Info, ended: np.ndarray) -> PyTree:
         from gymnasium.vector.utils import concatenate, create_empty_array
 
         if "final_obs" not in info:
@@ -157,9 +189,10 @@ class VectorEnv(HostEnv):
             raise TypeError(f"info_names must be a list of names, got {info_names!r}")
         self._factory, self._simulator, self._discover = factory, simulator, info_names is None
         with closing(self._launch(1)) as trial:
-            self.action_space = trial.action_space
             obs = trial.reset(0)
-            names = _trial_names(trial, obs) if info_names is None else info_names
+            names = trial.names_in(_play(trial, obs)) if info_names is None else info_names
+        self.action_space = trial.action_space
+        self._feature_space, self._layout = trial.feature_space, trial.known_layout
         zero, no = np.zeros((), np.float32), np.zeros((), bool)
         self.example = TimeStep(
             obs=_first(obs),
@@ -174,6 +207,28 @@ class VectorEnv(HostEnv):
         simulator = self._launch(int(num_envs))
         simulator.report(list(self.example.info or ()), warn=self._discover)
         return simulator
+
+    def open_for_evaluation(self, num_envs: int) -> VectorSimulator:
+        simulator = self.open(num_envs)
+        simulator.play_whole_games()
+        return simulator
+
+    def convert(self, obs: PyTree) -> PyTree:
+        like, space = self.example.obs, self._feature_space
+        if not (isinstance(like, dict) and "action_mask" in like):
+            return convert_features(space, self._layout, like, obs, "obs")
+        if not isinstance(obs, Mapping) or obs.keys() != like.keys():
+            raise ValueError(
+                f"obs must be a dict of {sorted(like)}, since this environment masks its actions. "
+                "If the simulator gives the mask in info, add info['action_mask'] to it."
+            )
+        parts = space.spaces if kind(space) == "Dict" else {"observation": space}
+        features = {
+            name: convert_features(part, self._layout, like[name], obs[name], f"obs[{name!r}]")
+            for name, part in parts.items()
+        }
+        mask = convert_mask(self.action_space, like["action_mask"], obs["action_mask"])
+        return {"action_mask": mask, **features}
 
     def _launch(self, num_envs: int) -> VectorSimulator:
         envs = self._factory(num_envs)
@@ -200,31 +255,16 @@ def _reset_mode(envs: Any) -> str:
     return name
 
 
-def _trial_names(trial: VectorSimulator, obs: PyTree) -> set[str]:
-    """The scalars that one copy reports at its episodes' ends, under random legal actions."""
-    rng, names = np.random.default_rng(0), set[str]()
-    for steps in range(1, _TRIAL_STEPS[1] + 1):
+def _play(trial: VectorSimulator, obs: PyTree) -> list[TimeStep]:
+    """The steps of one copy under random legal actions, without their observations."""
+    rng, steps = np.random.default_rng(0), list[TimeStep]()
+    while len(steps) < _TRIAL_STEPS[1]:
         action = random_action(rng, trial.action_space, _first(obs))
         timestep, obs, _ = trial.step(jax.tree.map(lambda x: x[None], action))
-        names.update(timestep.info or ())
-        if steps >= _TRIAL_STEPS[0] and (timestep.terminated | timestep.truncated).any():
-            return names
-    return names.union(trial.scalars(trial.last_info, np.ones(1, bool)))
-
-
-def _numbers(info: dict[Any, Any], rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Flattens a vector `info`, in which `_name` marks the copies that have `name`."""
-    for name, values in info.items():
-        if isinstance(values, dict) and not str(name).startswith("_"):
-            yield from ((f"{name}/{inner}", x) for inner, x in _numbers(values, rows))
-        elif not str(name).startswith("_") and getattr(values, "shape", None) == rows.shape:
-            present = rows & info.get(f"_{name}", True)
-            # NumPy's own booleans arrive in an array of objects.
-            picked = values[present]
-            if len(picked) and all(isinstance(x, numbers.Real | np.bool_) for x in picked):
-                column = np.zeros(len(rows), np.float32)
-                column[present] = picked
-                yield str(name), column
+        steps.append(timestep.replace(obs=None))
+        if len(steps) >= _TRIAL_STEPS[0] and (timestep.terminated | timestep.truncated).any():
+            break
+    return steps
 
 
 def _first(batch: PyTree) -> PyTree:

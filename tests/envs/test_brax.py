@@ -61,3 +61,48 @@ def test_metrics_are_the_info_and_the_state_passed_in_is_left_alone():
         return timestep
 
     assert set(jax.eval_shape(step).info) == {"reward_ctrl", "reward_dist"}
+
+
+def test_no_wrapper_is_dropped_for_its_name(envs):
+    class VmapFriendlyAutoResetBonus(envs.Wrapper):
+        def step(self, state, action):
+            state = self.env.step(state, action)
+            return state.replace(reward=state.reward + 10)
+
+    class Mine(envs.training.AutoResetWrapper):
+        pass
+
+    task = envs.get_environment("fast")
+    env = rljax.envs.from_brax(VmapFriendlyAutoResetBonus(task), episode_length=1)
+    assert episode(env, push).reward[0] >= 10
+    with pytest.raises(ValueError, match=r"Mine \(AutoResetWrapper\)"):
+        rljax.envs.from_brax(Mine(task))
+
+
+def test_the_training_setup_keeps_its_limit_and_repeat(envs):
+    task = envs.get_environment("fast")
+    steps = episode(rljax.envs.from_brax(envs.training.wrap(task, 6, action_repeat=2)), push)
+    single = episode(rljax.envs.from_brax(task, episode_length=6), push)
+    np.testing.assert_allclose(steps.reward, single.reward.reshape(3, 2).sum(1), rtol=1e-6)
+
+
+def heavier(sys, keys):
+    gravity = jax.vmap(lambda key: sys.gravity * jax.random.uniform(key, (), maxval=9))(keys)
+    in_axes = jax.tree.map(lambda _: None, sys).replace(gravity=0)
+    return sys.replace(gravity=gravity), in_axes
+
+
+def test_randomisation_is_honoured_or_refused(envs):
+    task = envs.get_environment("inverted_pendulum", backend="spring")
+    nominal, env = task.sys, rljax.envs.from_brax(task, randomize=heavier)
+    steps, drawn = episode(env, push), jax.jit(env.reset)(KEY)[0][1]
+    assert task.sys is nominal and list(drawn) == ["gravity"]
+    task.sys = nominal.replace(gravity=drawn["gravity"])
+    peer = episode(rljax.envs.from_brax(task), push, jax.random.split(KEY)[1])
+    np.testing.assert_allclose(steps.obs, peer.obs, atol=1e-4)
+
+    wrapped = envs.training.wrap(task, randomization_fn=lambda sys: heavier(sys, KEY[None]))
+    with pytest.raises(ValueError, match=r"DomainRandomizationVmapWrapper.*randomize="):
+        rljax.envs.from_brax(wrapped)
+    with pytest.raises(ValueError, match="one model for each key"):
+        rljax.envs.from_brax(task, randomize=lambda sys, _: heavier(sys, jax.random.split(KEY)))

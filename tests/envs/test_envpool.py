@@ -1,8 +1,12 @@
 import gymnasium
+import jax
 import numpy as np
 import pytest
 
 import rljax
+from rljax.envs._envpool import Pool
+from rljax.envs._make import make_as_of
+from rljax.envs._spaces import random_action
 from tests.envs.test_gymnasium import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*precision lowered")]
@@ -63,3 +67,86 @@ def test_unusable_pools_are_refused(envpool):
     )
     with pytest.raises(ValueError, match="batch_size = num_envs"):
         env.open(2)
+
+
+def legal_steps(simulator, env, num_steps, seed=0):
+    """Yields one copy's steps under random legal actions."""
+    rng, obs = np.random.default_rng(0), simulator.reset(seed)
+    for _ in range(num_steps):
+        action = random_action(rng, env.action_space, jax.tree.map(lambda x: x[0], obs))
+        action = jax.tree.map(lambda x: x[None], action)
+        timestep, obs, _ = simulator.step(action)
+        yield action, timestep
+
+
+def test_other_images_have_channels_last_but_not_in_version_1(envpool):
+    peer = envpool.make_gymnasium("Racetrack-v0", seed=0).reset()[0][0]
+    new, old = (make_as_of(v, "envpool:Racetrack-v0", info_names=[]).example.obs for v in (2, 1))
+    np.testing.assert_array_equal(new, peer.transpose(1, 2, 0), strict=True)
+    np.testing.assert_array_equal(old, peer, strict=True)
+    assert make_as_of(1, "envpool:Pong-v5", info_names=[]).example.obs.shape == (84, 84, 4)
+
+
+def test_mujocos_pixels_have_channels_last(envpool):
+    # Drawing needs OpenGL, so the pool is built and never reset.
+    pool = envpool.make_gymnasium("Hopper-v4", from_pixels=True, frame_stack=2, render_width=4)
+    assert pool.observation_space.shape == (6, 84, 4)
+    assert Pool(pool).layout((6, 84, 4)) == (1, 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "space"), [("Tetris-v0", rljax.Discrete(40)), ("Cleaner-v0", (rljax.Discrete(4),) * 3)]
+)
+def test_integer_boxes_obey_their_masks(envpool, name, space):
+    env = rljax.envs.make(f"envpool:{name}")
+    assert env.action_space == space
+    peer = envpool.make_gymnasium(name, seed=0)
+    mask = peer.reset()[0]["action_mask"][0]
+    for action, timestep in legal_steps(env.open(1), env, 4):
+        raw = np.unravel_index(action, (4, 10)) if name == "Tetris-v0" else action
+        assert np.all(mask[raw] if name == "Tetris-v0" else mask[range(3), np.ravel(raw)])
+        obs, _, terminated, *_ = peer.step(np.stack(raw, -1))
+        mask = obs["action_mask"][0]
+        np.testing.assert_array_equal(np.ravel(timestep.obs["action_mask"]), mask.ravel())
+        assert not terminated
+
+    old = make_as_of(1, f"envpool:{name}")
+    assert isinstance(old.action_space, rljax.Box) and old.example.obs["action_mask"] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "limit"),
+    [
+        ("RubiksCube-v0", 200, True),
+        ("SlidingTilePuzzle-v0", 500, True),
+        ("Cleaner-v0", 100, True),
+        ("TSP-v1", 20, False),
+    ],
+)
+def test_jumanjis_time_limits_are_told_from_its_ends(envpool, name, length, limit):
+    env = rljax.envs.make(f"envpool:{name}", info_names=[])
+    *_, (_, last) = legal_steps(env.open(1), env, length)
+    assert (last.truncated[0], last.terminated[0]) == (limit, not limit)
+    with pytest.raises(ValueError, match="do not obey max_episode_steps"):
+        rljax.envs.make(f"envpool:{name}", max_episode_steps=3)
+
+
+def test_the_games_own_score_is_reported(envpool):
+    options = {"episodic_life": True, "reward_clip": True}
+    env = rljax.envs.make("envpool:SpaceInvaders-v5", **options)
+    training = list(legal_steps(env.open(1), env, 1500))
+    peer = envpool.make_gymnasium("SpaceInvaders-v5", seed=0, **options)
+    peer.reset()
+    scores, ends, running, lives = [], [], 0, 0
+    for t, (action, timestep) in enumerate(training):
+        _, _, terminated, _, info = peer.step(action)
+        running, lives = running + info["reward"][0], lives + terminated[0]
+        if info["terminated"][0]:
+            scores, ends, running = [*scores, running], [*ends, t], 0
+        if t == 0 or not training[t - 1][1].terminated[0]:
+            assert timestep.info["game_score"][0] == (scores[-1] if scores else running)
+    assert len(scores) >= 2 and lives >= 3 * len(scores)
+    assert scores[0] > sum(timestep.reward[0] for _, timestep in training[: ends[0] + 1])
+
+    evaluation = legal_steps(env.open_for_evaluation(1), env, 1500)
+    assert [t for t, (_, timestep) in enumerate(evaluation) if timestep.terminated[0]] == ends

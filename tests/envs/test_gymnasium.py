@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 
 import chex
 import gymnasium
@@ -214,3 +216,71 @@ def test_mujoco():
     assert env.action_space == Box(-1, 1, (3,))
     assert env.example.obs.dtype == np.float32
     assert "x_position" in env.example.info
+
+
+class Scorer(Counter):
+    """Its score is the integer 0 until the last step, and `won` is first a bool."""
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        over = self.steps == self.length
+        info = {"score": 0.75 if over else 0, "deep": {"won": 5 if over else False}}
+        return *result, info | ({"pickup": 2} if self.steps == 1 else {})
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_info_is_each_copys_own_at_every_step(mode, listed):
+    def factory(num_envs):
+        builders = [functools.partial(Scorer, length=4 - i) for i in range(num_envs)]
+        envs = gymnasium.vector.SyncVectorEnv(builders, autoreset_mode=mode)
+        return gymnasium.wrappers.vector.DictInfoToList(envs) if listed else envs
+
+    _, steps, _, live = run(rljax.envs.from_gymnasium(factory), 3, 12)
+    count, ended = steps.obs[..., 0], steps.terminated
+    expected = {"score": 0.75 * ended, "deep/won": 5.0 * ended, "pickup": 2.0 * (count == 1) * live}
+    chex.assert_trees_all_equal(steps.info, expected)
+
+
+def test_a_registered_tasks_info_is_each_copys_own(monkeypatch):
+    lengths = iter([4, 4, 3, 2])
+    spec = gymnasium.envs.registration.EnvSpec("A-v0", entry_point=lambda: Scorer(next(lengths)))
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    fast = run(rljax.envs.make("gymnasium:A-v0"), 3, 8)
+    chex.assert_trees_all_equal(fast, run(host(lambda i: Scorer(4 - i), "Disabled"), 3, 8))
+
+
+@pytest.mark.filterwarnings("ignore:.*Casting input x")
+@pytest.mark.parametrize("in_info", [False, True])
+@pytest.mark.parametrize(
+    ("space", "mask", "ours", "only"),
+    [
+        (spaces.Box(1, 3, (2,), int), [[0, 0, 1], [0, 1, 0]], (Discrete(3),) * 2, [3, 2]),
+        (spaces.Box(0, np.array([1, 2]), dtype=int), [[0, 0, 0], [1, 0, 0]], Discrete(6), [1, 0]),
+        (spaces.MultiDiscrete([2, 3]), [[0, 0, 1], [0, 0, 0]], Discrete(6), [0, 2]),
+        (spaces.Box(-1, 1, (), int), [0, 0, 1], Discrete(3), 1),
+    ],
+)
+def test_integer_actions_obey_their_mask(space, mask, ours, only, in_info):
+    seen = {"action_mask": np.int8(mask)}
+    observed = spaces.Dict(action_mask=spaces.MultiBinary(np.shape(mask)))
+    env = host(lambda i: Echo(None, 0, space, seen) if in_info else Echo(observed, seen, space))
+    assert env.action_space == ours
+    simulator = env.open(1)
+    simulator.step(jax.tree.map(lambda x: x.argmax(-1), simulator.reset(0)["action_mask"]))
+    assert simulator.envs.envs[0].action.tolist() == only
+
+
+def test_a_mask_that_cannot_be_obeyed_is_refused():
+    with pytest.raises(ValueError, match="cannot be obeyed by the real-valued"):
+        host(lambda i: Echo(action_space=spaces.Box(-1, 1), info={"action_mask": np.ones(1)}))
+    space = spaces.Dict(pick=spaces.Discrete(2))
+    with pytest.raises(ValueError, match="action_mask has 'pik'"):
+        host(lambda i: Echo(action_space=space, info={"action_mask": {"pik": np.ones(2)}}))
+
+
+@pytest.mark.slow
+def test_atari_needs_no_import():
+    pytest.importorskip("ale_py")
+    program = "import rljax; print(rljax.envs.make('gymnasium:ALE/Pong-v5').example.obs.shape)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "(210, 160, 3)\n"

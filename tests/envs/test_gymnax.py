@@ -75,3 +75,12 @@ def test_wrappers_take_effect(gymnax):
     final = steps.obs[-1].reshape(10, 5)
     assert steps.obs.shape == (9, 50)
     assert final[-1, 0] == 1 and not final[:-1].any()
+
+
+def test_a_subclasss_own_step_takes_effect(gymnax):
+    class Doubled(type(gymnax.make("CartPole-v1")[0])):
+        def step(self, *arguments):
+            obs, state, reward, *rest = super().step(*arguments)
+            return obs, state, 2 * reward, *rest
+
+    assert set(episode(rljax.envs.from_gymnax(Doubled()), lambda obs: 1).reward) == {2}

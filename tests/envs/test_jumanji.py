@@ -82,3 +82,16 @@ def test_an_ambiguous_mask_is_refused(jumanji):
 
     with pytest.raises(ValueError, match="Cannot tell whether"):
         rljax.envs.make("jumanji:Minesweeper-v0", generator=UniformSamplingGenerator(2, 2, 1))
+
+
+def test_no_wrapper_is_dropped_for_its_name(jumanji):
+    from jumanji import wrappers
+
+    class VmapSafeAutoResetBonus(wrappers.Wrapper):
+        def step(self, state, action):
+            state, timestep = self._env.step(state, action)
+            return state, timestep.replace(reward=timestep.reward + 10)
+
+    task = VmapSafeAutoResetBonus(jumanji.make("Snake-v1", time_limit=1))
+    env = rljax.envs.from_jumanji(wrappers.VmapAutoResetWrapper(task))
+    assert episode(env, lambda obs: obs["action_mask"].argmax()).reward[0] >= 10

@@ -1,8 +1,11 @@
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 import rljax
+from rljax.envs._spaces import random_action
 
 
 def needs(package, *values):
@@ -65,3 +68,28 @@ def test_no_name_imports_a_module(name, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="planted"):
         rljax.envs.make(name)
     assert "planted" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("package", "name"),
+    [
+        *(("rljax", name) for name in ("CartPole-v1", "Pendulum-v1", "Hybrid-v0")),
+        needs("gymnax", "gymnax:FourRooms-misc"),
+        needs("gymnax", "gymnax:Asterix-MinAtar"),
+        needs("brax", "brax:reacher"),
+        needs("jumanji", "jumanji:Tetris-v0"),
+        needs("jumanji", "jumanji:Cleaner-v0"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Brax System")
+def test_raw_keys_and_strict_ranks(package, name):
+    pytest.importorskip(package)
+
+    def step(reset_key, step_key):
+        action = random_action(np.random.default_rng(0), env.action_space, None)
+        return env.step(step_key, env.reset(reset_key)[0], action)
+
+    typed, raw = jax.random.key(0), jax.random.PRNGKey(0)
+    with jax.numpy_rank_promotion("raise"):
+        env = rljax.envs.make(name)
+        assert jax.eval_shape(step, raw, raw) == jax.eval_shape(step, typed, typed)
