@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from rljax._algorithms.trajectory import Trajectory
-from rljax._core.masks import masked_mean
 from rljax._core.records import PyTree, Record
 from rljax._core.trees import AxisName, is_float, select, sum_over_devices
 from rljax._networks.contract import ACTION_MASK
 
-CLIP = 10.0
+OBS_LIMIT = 10.0
 
 
 class Counter(Record):
@@ -36,7 +35,7 @@ class Counter(Record):
 
 
 class RunningStats(Record):
-    """The mean and the population variance of all the finite samples seen."""
+    """The mean and the population variance of the finite samples seen, for each feature."""
 
     mean: Any
     var: Any
@@ -50,25 +49,34 @@ class RunningStats(Record):
     def update(self, x: jax.Array, mask: jax.Array | None, axis_name: AxisName) -> Self:
         """Merges in `x`, `[T, B, ...]`, by the formula of Chan et al. (1979)."""
         x = x.astype(self.mean.dtype)
-        valid = jnp.isfinite(x).all(range(2, x.ndim))
-        valid = valid if mask is None else valid & mask
-        wide = jnp.broadcast_to(jnp.expand_dims(valid, range(2, x.ndim)), x.shape)
-        added = sum_over_devices(valid.sum(), axis_name)
-        mean = masked_mean(x, wide, axis=(0, 1), axis_name=axis_name)
-        var = masked_mean((x - mean[None, None]) ** 2, wide, axis=(0, 1), axis_name=axis_name)
+        live = jnp.ones(x.shape[:2], bool) if mask is None else mask
+        valid = jnp.isfinite(x) & jnp.expand_dims(live, range(2, x.ndim))
+        # Measured from one of the samples, a constant feature has exactly its own value as mean.
+        origin = jax.lax.stop_gradient(x).max((0, 1), where=valid, initial=-jnp.inf)
+        origin = origin if axis_name is None else jax.lax.pmax(origin, axis_name)
+        x = jnp.where(valid, x - origin[None, None], 0)
+        sums = valid.sum((0, 1), x.dtype), x.sum((0, 1)), valid.any(range(2, x.ndim)).sum()
+        added, total, num_samples = sum_over_devices(sums, axis_name)
+        mean = total / jnp.maximum(added, 1)
+        squares = (jnp.where(valid, x - mean[None, None], 0) ** 2).sum((0, 1))
+        var = sum_over_devices(squares, axis_name) / jnp.maximum(added, 1)
+        mean = jnp.where(added > 0, origin + mean, self.mean)
 
-        count = self.count.add(added)
-        weight = added.astype(x.dtype) / jnp.maximum(count.approximate(x.dtype), 1)
-        shift = mean - self.mean
-        var = (1 - weight) * (self.var + weight * shift**2) + weight * var
-        merged = self.replace(mean=self.mean + weight * shift, var=var, count=count)
-        # Finite samples can still overflow when squared.
-        return select(jnp.isfinite(var).all(), merged, self)
+        seen = self.count.approximate(x.dtype)
+        kept, shift = seen / jnp.maximum(seen + added, 1), mean - self.mean
+        new = added / jnp.maximum(seen + added, 1)
+        var = kept * self.var + new * var + (kept * shift) * (new * shift)
+        mean = jnp.where(seen > 0, self.mean + new * shift, mean)
+        # Finite samples can still overflow when squared. That holds back their feature alone.
+        mean, var = select(jnp.isfinite(var) & (added > 0), (mean, var), (self.mean, self.var))
+        return self.replace(mean=mean, var=var, count=self.count.add(num_samples))
 
-    def scale(self, x: jax.Array) -> jax.Array:
+    def scale(self, x: jax.Array, limit: float | None) -> jax.Array:
         """Divides by the deviation and clips. What is not finite stays so, to be skipped."""
         scaled = x * jnp.broadcast_to(jax.lax.rsqrt(self.var + 1e-8), x.shape).astype(x.dtype)
-        return jnp.where(jnp.isfinite(x), jnp.clip(scaled, -CLIP, CLIP), x)
+        if limit is None:
+            return scaled
+        return jnp.where(jnp.isfinite(x), jnp.clip(scaled, -limit, limit), x)
 
 
 def initial_obs_stats(obs: PyTree) -> PyTree:
@@ -94,7 +102,7 @@ def normalize_obs(obs_stats: PyTree, obs: PyTree) -> PyTree:
         if stats is None:
             return x
         x = jnp.asarray(x, stats.mean.dtype)
-        return stats.scale(x - jnp.broadcast_to(stats.mean, x.shape))
+        return stats.scale(x - jnp.broadcast_to(stats.mean, x.shape), OBS_LIMIT)
 
     return obs if obs_stats is None else jax.tree.map(standardize, obs, obs_stats)
 

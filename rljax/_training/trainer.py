@@ -43,8 +43,8 @@ class Trainer:
         num_envs: `B`, the number of environments, over all devices.
         rollout_length: `T`, the steps that each takes in one iteration.
         normalize_obs: Standardise float observations by running statistics, within ±10.
-        normalize_rewards: Divide rewards by the running deviation of the discounted return,
-            within ±10.
+        normalize_rewards: Divide rewards by the running deviation of the discounted return.
+        reward_clip: Hold the scaled rewards within plus and minus this.
         mesh: Split the environments and the batch over all the axes of this mesh.
 
     Example:
@@ -66,6 +66,7 @@ class Trainer:
         rollout_length: int = 128,
         normalize_obs: bool = False,
         normalize_rewards: bool = False,
+        reward_clip: float | None = None,
         mesh: Mesh | None = None,
     ) -> None:
         if not hasattr(env, "action_space"):
@@ -79,6 +80,11 @@ class Trainer:
             raise ValueError("mesh needs a pure JAX environment, but env runs on the host")
         self._num_envs, self._length = int(num_envs), int(rollout_length)
         self._normalize_obs, self._normalize_rewards = normalize_obs, normalize_rewards
+        if reward_clip is not None and not normalize_rewards:
+            raise ValueError(
+                "reward_clip limits scaled rewards, so it needs normalize_rewards=True"
+            )
+        self._reward_clip = reward_clip
         self._layout = layout = Layout(mesh, num_envs)
         self._network, self._learner = network, Learner(network, layout.axis_name)
         self._policy = policy = Policy(network, env.action_space)
@@ -268,7 +274,7 @@ class Trainer:
                 state.actors.discounted_return, steps, gamma
             )
             stats = state.reward_stats.update(returns, steps.mask, self._layout.axis_name)
-            steps = steps.replace(reward=stats.scale(steps.reward))
+            steps = steps.replace(reward=stats.scale(steps.reward, self._reward_clip))
             actors = state.actors.replace(discounted_return=last)
             state = state.replace(reward_stats=stats, actors=actors)
         key = self._layout.split(state.key)[2]

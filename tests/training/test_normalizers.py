@@ -11,7 +11,7 @@ from tests.training.toys import KEY, Clock, linear
 def test_running_statistics_equal_those_of_all_live_finite_samples():
     rng = np.random.default_rng(0)
     x, mask = rng.normal(3, 2, (4, 5, 6, 2)).astype(np.float32), rng.random((4, 5, 6)) < 0.7
-    x[~mask], x[0, 0, 0, 0], mask[2] = np.nan, np.inf, False
+    x[~mask], x[0, 0, 0], mask[2] = np.nan, np.inf, False
     stats = RunningStats.like(jnp.zeros(2))
     for rows, live in zip(x, mask, strict=True):
         stats = stats.update(jnp.asarray(rows), live, None)
@@ -28,7 +28,19 @@ def test_a_large_mean_does_not_cancel_the_variance():
 
 def test_a_sample_that_overflows_when_squared_is_left_out():
     stats = RunningStats.like(jnp.zeros(())).update(jnp.float32([[1, 3]]), None, None)
-    assert_close(stats.update(jnp.float32([[1e30, 0]]), None, None), stats, 0)
+    after = stats.update(jnp.float32([[1e30, 0]]), None, None)
+    assert_close((after.mean, after.var), (stats.mean, stats.var), 0)
+
+
+def test_each_feature_is_on_its_own_and_a_constant_one_becomes_zero():
+    x = np.random.default_rng(0).normal(50, 2, (3, 37, 7, 7)).astype(np.float32)
+    x[..., 1:] = 1e20, 273.15, 1e5, np.nan, np.inf, 1e30
+    x[:, ::2, :, 6] *= -1
+    stats = RunningStats.like(jnp.zeros(7))
+    for rows in x:
+        stats = stats.update(jnp.asarray(rows), None, None)
+    assert_close((stats.mean[0], stats.var[0]), (x[..., 0].mean(), x[..., 0].var()))
+    assert not normalizers.normalize_obs(stats, x)[..., 1:4].any()
 
 
 def test_counts_move_past_the_limits_of_float32_and_int32():
@@ -68,4 +80,4 @@ def test_both_normalisers_in_a_trainer():
 
 def test_scaling_clips_to_ten_and_hides_no_infinity():
     stats = RunningStats.like(jnp.zeros(())).replace(var=jnp.float32(4))
-    assert stats.scale(jnp.float32([-100, 6, 100, np.inf])).tolist() == [-10, 3, 10, np.inf]
+    assert stats.scale(jnp.float32([-100, 6, 100, np.inf]), 10).tolist() == [-10, 3, 10, np.inf]
