@@ -33,6 +33,7 @@ RECALL = "gymnax:MemoryChain-bsuite --steps 200000"
 SUITES: dict[str, list[tuple[str, int, float | None]]] = {
     "published": [
         ("envpool:Hopper-v4 --preset cleanrl", 3, 2383),
+        ("envpool:Walker2d-v4 --preset cleanrl", 3, 2288),
         ("envpool:HalfCheetah-v4 --preset cleanrl", 3, 1443),
         ("envpool:InvertedPendulum-v4 --preset cleanrl", 3, 963),
         ("CartPole-v1 --preset cleanrl", 3, 490.04),
