@@ -1,5 +1,6 @@
 """The built-in networks: `mlp`, `cnn` and `gru`."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,13 @@ import numpy as np
 
 from rljax._core.checks import check_int
 from rljax._core.records import PyTree
-from rljax._networks.contract import Network, RecurrentNetwork, split_action_mask
+from rljax._networks.contract import (
+    AnyNetwork,
+    Network,
+    RecurrentNetwork,
+    first_carry,
+    split_action_mask,
+)
 from rljax._networks.heads import PolicyHead
 from rljax._networks.layers import dense, initialize, layer
 from rljax._networks.torso import Torso
@@ -81,7 +88,8 @@ def cnn(
 ) -> Network:
     """As `mlp`, with convolutions first on each entry of shape `[H, W]` or `[H, W, C]`.
 
-    The other entries join the images' features before the dense layers.
+    Channels come last, and an image that looks channels-first gets a warning. The other entries
+    join the images' features before the dense layers.
 
     Args:
         convolutions: `(channels, kernel size, stride)` for each layer; there is no padding. By
@@ -151,7 +159,7 @@ def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
 def _actor_critic(
     torso: Torso, head: PolicyHead, shared: bool, critic: bool, critic_only: Sequence[str]
 ) -> Any:
-    hidden = {critic_only} if isinstance(critic_only, str) else set(critic_only)
+    hidden = frozenset([critic_only] if isinstance(critic_only, str) else critic_only)
     if not callable(torso.activation):
         raise TypeError(
             f"activation must be a function, such as jax.nn.relu, got {torso.activation!r}"
@@ -160,39 +168,79 @@ def _actor_critic(
         raise ValueError("shared and critic_only need a critic, but critic=False")
     if shared and hidden:
         raise ValueError("critic_only needs shared=False: shared layers would show the actor all")
-    actor_side, critic_side = ("shared", "shared") if shared else ("actor", "critic")
-    sides = sorted({actor_side, critic_side} if critic else {actor_side})
+    return _ActorCritic(torso, head, shared, critic, hidden).network()
 
-    def seen_by(side: str, obs: PyTree) -> PyTree:
-        obs = split_action_mask(obs)[0]
+
+def actor_of(
+    network: AnyNetwork, params: PyTree
+) -> tuple[AnyNetwork, PyTree, frozenset[str]] | None:
+    """A built-in network's policy alone, or `None` for any other network.
+
+    Returns a network whose value is `None`, its share of `params`, and the names of the
+    `critic_only` entries, which its observations may hold or lack.
+    """
+    if not isinstance(network.apply, _ActorCritic):
+        return None
+    actor = dataclasses.replace(network.apply, critic=False)
+    own = {name: x for name, x in params.items() if name != "critic"}
+    return actor.network(first_carry(network)), own, actor.critic_only
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ActorCritic:
+    """A built-in network's `apply`. A side is one torso: the actor's, the critic's or shared."""
+
+    torso: Torso
+    head: PolicyHead
+    shared: bool
+    critic: bool
+    critic_only: frozenset[str]
+
+    def network(self, carry: PyTree = None) -> AnyNetwork:
+        """With a GRU, each side starts from its entry of `carry`, or else from zeros."""
+        if not self.torso.carry_size:
+            return Network(self.init, self)
+        zeros = np.zeros(self.torso.carry_size, self.torso.dtype)
+        first = {side: zeros if carry is None else carry[side] for side in self._sides()}
+        return RecurrentNetwork(self.init, self, first)
+
+    def init(self, key: jax.Array, obs: PyTree) -> PyTree:
+        plan, widths, sides = {}, {}, self._sides()
+        for side in sides:
+            plan[side], widths[side] = self.torso.plan(self._seen_by(side, obs))
+        plan.setdefault("actor", {})["heads"] = self.head.plan(widths[sides[0]])
+        if self.critic:
+            plan.setdefault("critic", {})["head"] = layer(widths[sides[-1]], 1, gain=1.0)
+        return initialize(key, plan)
+
+    def __call__(self, params: PyTree, obs: PyTree, carry: PyTree = None) -> tuple[Any, ...]:
+        sides, recurrent = self._sides(), bool(self.torso.carry_size)
+        x = {
+            side: self.torso.apply(
+                params[side], self._seen_by(side, obs), carry[side] if recurrent else None
+            )
+            for side in sides
+        }
+        policy = self.head.apply(params["actor"]["heads"], x[sides[0]], split_action_mask(obs)[1])
+        value = None
+        if self.critic:
+            value = dense(params["critic"]["head"], x[sides[-1]])[0]
+            # A tanh would give an infinite final observation a finite value, to be trained towards.
+            for entry in jax.tree.leaves(self._seen_by(sides[-1], obs)):
+                value = jnp.where(jnp.isfinite(entry).all(), value, jnp.nan)
+        return (policy, value, x) if recurrent else (policy, value)
+
+    def _sides(self) -> tuple[str, ...]:
+        """The first feeds the policy, and the last the value."""
+        if self.shared:
+            return ("shared",)
+        return ("actor", "critic") if self.critic else ("actor",)
+
+    def _seen_by(self, side: str, obs: PyTree) -> PyTree:
+        obs, hidden = split_action_mask(obs)[0], self.critic_only
         if side != "actor" or not hidden:
             return obs
         names = list(obs) if isinstance(obs, Mapping) else []
-        if not hidden <= set(names):
+        if not names or (self.critic and not hidden <= set(names)):
             raise ValueError(f"critic_only names {sorted(hidden)}, but obs has the entries {names}")
         return {name: obs[name] for name in names if name not in hidden}
-
-    def init(key: jax.Array, obs: PyTree) -> PyTree:
-        plan, widths = {}, {}
-        for side in sides:
-            plan[side], widths[side] = torso.plan(seen_by(side, obs))
-        plan.setdefault("actor", {})["heads"] = head.plan(widths[actor_side])
-        if critic:
-            plan.setdefault("critic", {})["head"] = layer(widths[critic_side], 1, gain=1.0)
-        return initialize(key, plan)
-
-    def apply(params: PyTree, obs: PyTree, carry: PyTree) -> tuple[Any, Any, PyTree]:
-        x = {side: torso.apply(params[side], seen_by(side, obs), carry[side]) for side in sides}
-        policy = head.apply(params["actor"]["heads"], x[actor_side], split_action_mask(obs)[1])
-        if not critic:
-            return policy, None, x
-        value = dense(params["critic"]["head"], x[critic_side])[0]
-        # A tanh would give an infinite final observation a finite value, to be trained towards.
-        for entry in jax.tree.leaves(seen_by(critic_side, obs)):
-            value = jnp.where(jnp.isfinite(entry).all(), value, jnp.nan)
-        return policy, value, x
-
-    if torso.carry_size:
-        zeros = np.zeros(torso.carry_size, torso.dtype)
-        return RecurrentNetwork(init, apply, dict.fromkeys(sides, zeros))
-    return Network(init, lambda params, obs: apply(params, obs, dict.fromkeys(sides))[:2])

@@ -90,16 +90,14 @@ def as_features(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 def dense(params: Layer, x: jax.Array) -> jax.Array:
     """`[inputs] -> [outputs]`, computed in the dtype of `x`."""
-    product = cpu_gradients.matmul if jax.default_backend() == "cpu" else jnp.matmul
-    return product(x, params["kernel"].astype(x.dtype)) + params["bias"].astype(x.dtype)
+    kernel, bias = params["kernel"].astype(x.dtype), params["bias"].astype(x.dtype)
+    return cpu_gradients.matmul(x, kernel) + bias
 
 
 def convolve(params: Layer, image: jax.Array, stride: int) -> jax.Array:
     """`[H, W, C] -> [H', W', C']`, without padding."""
     kernel, bias = params["kernel"].astype(image.dtype), params["bias"].astype(image.dtype)
-    on_cpu = jax.default_backend() == "cpu"
-    product = cpu_gradients.convolution if on_cpu else cpu_gradients.plain_convolution
-    return product(image, kernel, stride) + bias[None, None]
+    return cpu_gradients.convolution(image, kernel, stride) + bias[None, None]
 
 
 def gru_cell(params: dict[str, Layer], x: jax.Array, carry: jax.Array) -> jax.Array:

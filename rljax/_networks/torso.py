@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,7 @@ class Torso:
                 stack.append(layer(size, size, depth, channels))
                 rows, columns = (rows - size) // stride + 1, (columns - size) // stride + 1
                 depth = channels
+            _warn_if_channels_first(image.shape)
             stacks.append(stack)
             width += rows * columns * depth
         if width == 0:
@@ -82,3 +84,14 @@ class Torso:
 
     def _convolutions(self, image: jax.Array) -> Convolutions:
         return self.convolutions or default_convolutions(min(image.shape[:2]))
+
+
+def _warn_if_channels_first(shape: tuple[int, ...]) -> None:
+    """A short first axis beside a square, or beside two far longer axes, is seldom a height."""
+    first, *rest = shape
+    if 3 * first <= min(rest) or first < rest[0] == rest[1]:
+        warnings.warn(
+            f"cnn reads an image of shape {shape} as {first} rows of {shape[2]} channels. If its "
+            "channels or stacked frames come first, move them last: jnp.moveaxis(image, 0, -1)",
+            stacklevel=2,
+        )

@@ -92,7 +92,9 @@ def test_a_part_may_be_absent(spec):
         action = model.sample_action(key, dists)
         return dists, action, *model.get_probs_and_entropy(action, dists)
 
-    *records, entropies = jax.tree.map(lambda x: x.shape, jax.eval_shape(run, KEY))
+    *records, entropies = jax.tree.map(
+        lambda x: x.shape, jax.eval_shape(run, jax.random.PRNGKey(0))
+    )
     if spec.continuous_size:
         assert records == [(((3, 2), (3, 2)), None), ((3, 2), None), ((3, 2), None, None)]
         assert entropies == (3, 1)

@@ -37,6 +37,7 @@ MAKERS = {
     "joint": lambda a, b: Joint(
         {"a": Categorical(a), "b": [Normal(a, b), Joint((TanhNormal(b, a),))]}
     ),
+    "branches": lambda a, b: Joint([Normal(a, b), *[Categorical(a + b)] * 8]),
 }
 every_kind = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 # Each program here runs on a few numbers, so optimising it would take longer than it saves.
@@ -319,6 +320,34 @@ class TestJoint:
         first, second = sample(Joint((part, part)))
         assert abs(np.mean(first == second) - 0.5) < 0.05
 
+    @pytest.mark.parametrize(
+        "kind", ["masked", "tanh", pytest.param("beta", marks=pytest.mark.slow)]
+    )
+    def test_many_equal_parts_give_what_each_gives_alone(self, kind):
+        def alone(ps, qs):
+            keys = jax.random.split(KEY, 9)
+            results = jax.vmap(
+                lambda p, q, key: everything(MAKERS[kind](*p), MAKERS[kind](*q), key)
+            )
+            return results(ps, qs, keys)
+
+        def together(ps, qs):
+            p, q = (Joint([MAKERS[kind](*x) for x in xs]) for xs in (ps, qs))
+            return everything(p, q), p.parts[7], jax.tree.map(lambda x: x[1], p).parts[7]
+
+        ps, qs = draw(0, 9, 2, 4, 3)
+        results, part, row = jit(together)(ps, qs)
+        expected = jit(alone)(ps, qs)
+        assert_trees_close([np.stack(x) for x in results[:3]], list(expected[:3]))
+        assert_trees_close(results[3:], tuple(np.sum(x, 0) for x in expected[3:]), 1e-4)
+        assert_trees_close(part, MAKERS[kind](*ps[7]))
+        assert_trees_close(row, MAKERS[kind](*ps[7, :, 1]))
+
+    def test_kl_between_parts_that_stack_differently(self):
+        p, q = Categorical([0.0, 1.0]), Categorical([0.0, 0.0], action_mask=[1, 1])
+        kl = jit(lambda: Joint([p] * 8).kl(Joint([p] * 8).replace(parts=[p] * 6 + [q] * 2)))()
+        assert_allclose(kl, 2 * stats.entropy(special.softmax([0, 1]), [0.5, 0.5]), 1e-5)
+
     def test_each_part_gives_its_own_action(self):
         dist = Joint({"u": TanhNormal([0.5], 0.0), "k": Categorical([0.0, 1.0])})
         assert_trees_close(dist.to_action(dist.mode()), {"u": np.tanh([0.5]), "k": 1})
@@ -336,7 +365,7 @@ class TestEveryKind:
         def run(a, b, c, d):
             p = jax.lax.map(lambda ab: jax.vmap(make)(*ab), (a, b))
             q = make(c, d)
-            assert all(leaf.shape == (2, 4, 3) for leaf in jax.tree.leaves((p, q)))
+            assert all(leaf.shape[:2] == (2, 4) for leaf in jax.tree.leaves((p, q)))
 
             def rows(tree):
                 return jax.tree.map(lambda x: x.reshape(8, *x.shape[2:])[np.array([6, 1])], tree)
@@ -459,7 +488,7 @@ class TestMaskedMeans:
 
         def poison(dist, junk):
             return jax.tree.map(
-                lambda x: x if x.dtype == bool else np.where(live[:, None], x, junk), dist
+                lambda x: x if x.dtype == bool else np.where(live, x.T, junk).T, dist
             )
 
         def with_gradients(function, *dists):
@@ -479,7 +508,7 @@ class TestMaskedMeans:
             assert_trees_close(run(poison(p, junk), poison(q, -junk), self.mask), expected)
         value, gradients = run(poison(p, NAN), q, 0 * self.mask)
         assert value == 0
-        assert not np.any(gradients)
+        assert not any(map(np.any, gradients))
 
     def test_arrays_are_logits(self):
         a, b = draw(0, 4, 3)
@@ -508,6 +537,10 @@ class TestMaskedMeans:
         (lambda: TanhNormal(X, X, low=[0, 0]), AssertionError, r"loc \(4, 3\), low \(2,\)"),
         (lambda: TanhNormal(X, X, high=INF), ValueError, r"low and high must be finite"),
         (lambda: TanhNormal(X, X).kl(TanhNormal(X, X, low=0)), ValueError, r"same low and high"),
+        (lambda: TanhNormal(X, X, low=-3.4e38, high=3.4e38), ValueError, r"square overflows"),
+        (lambda: TanhNormal(X, X, high=1e300), ValueError, r"must be finite"),
+        (lambda: Beta(X, X, high=1e30), ValueError, r"square overflows"),
+        (lambda: Joint([Normal(X, X)] * 8).log_prob([X] * 7 + [X[0]]), AssertionError, r"7 of x"),
         (lambda: Beta(X, X, low=1.0), ValueError, r"low < high"),
         (lambda: Beta(X, 0.0), ValueError, r"beta must be positive"),
         (lambda: Beta(X, X).log_prob(X[:, 0]), AssertionError, r"x \(4,\), alpha \(4, 3\)"),

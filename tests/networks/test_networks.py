@@ -1,4 +1,5 @@
 import re
+import warnings
 from functools import partial
 
 import jax
@@ -10,6 +11,8 @@ from scipy.special import expit
 
 import rljax
 from rljax._networks import cpu_gradients, layers
+from rljax._networks.architectures import actor_of
+from rljax._networks.contract import apply_one, first_carry
 from tests.support import assert_close
 
 KEY = jax.random.key(0)
@@ -117,6 +120,114 @@ def test_any_pytree_of_spaces_with_a_mask_on_each_branch():
     assert -1 <= actions["push"].min() < -0.5 and 2.5 < actions["push"].max() <= 3
 
 
+@pytest.mark.parametrize("continuous", ["normal", "beta"])
+def test_many_equal_branches_equal_their_own_layers(continuous):
+    boxes = [rljax.Box(-1, 1 + i, (2,)) for i in range(8)]
+    masks = [np.array([i % 2, 1], bool) for i in range(8)]
+    space, mask = [TWO, *boxes, *[TWO] * 8], [None] * 9 + masks
+    network = rljax.mlp(space, hidden_sizes=(), continuous=continuous)
+    obs = {"x": OBS, "action_mask": mask}
+    params = noisy(network, obs)
+    with jax.numpy_rank_promotion("raise"):
+        parts = jax.jit(network.apply)(params, obs)[0].parts
+    for part, head, own, legal in zip(parts, params["actor"]["heads"], space, mask, strict=True):
+        out = affine(head, OBS)
+        if own == TWO:
+            assert_close((part.logits, part.action_mask), (out, legal))
+        elif continuous == "normal":
+            assert_close((part.loc, part.log_scale), (out, head["log_scale"]))
+        else:
+            expected = *np.split(1 + np.logaddexp(0, out), 2), own.high
+            assert_close((part.alpha, part.beta, part.high), expected)
+
+
+@pytest.mark.parametrize("branch", [TWO, BOX])
+def test_the_arithmetic_does_not_grow_with_equal_branches(branch):
+    def arithmetic(count):
+        network = rljax.mlp([branch] * count)
+
+        def loss(params):
+            policy = network.apply(params, OBS)[0]
+            return policy.log_prob(policy.sample(KEY)) + policy.entropy() + policy.kl(policy)
+
+        program = jax.jit(jax.grad(loss)).lower(jax.eval_shape(network.init, KEY, OBS))
+        return re.findall(r"stablehlo\.(dot_general|exponential|multiply)", program.as_text())
+
+    assert arithmetic(8) == arithmetic(24) != []
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [(rljax.mlp, {"critic_only": "secret"}), (rljax.gru, {}), (rljax.gru, {"shared": True})],
+)
+def test_the_actor_alone_gives_the_same_policy(build, options):
+    network, obs = build(TWO, **options), {"x": OBS, "secret": OBS}
+    params = noisy(network, obs)
+    actor, own, hidden = actor_of(network, params)
+    seen = {name: x for name, x in obs.items() if name not in hidden}
+    assert "critic" not in own and ("secret" in seen) == ("critic_only" not in options)
+    assert jax.tree.map(np.shape, jax.eval_shape(actor.init, KEY, seen)) == jax.tree.map(
+        np.shape, own
+    )
+    whole = apply_one(network, params, obs, first_carry(network))[0]
+    for given in obs, seen:
+        alone, carry = apply_one(actor, own, given, first_carry(actor))
+        assert_close(alone.distribution, whole.distribution, 0)
+        assert alone.value is None and "critic" not in (carry or ())
+    assert actor_of(rljax.Network(network.init, partial(network.apply)), params) is None
+
+
+@pytest.mark.parametrize("shape", [(4, 84, 84), (3, 210, 160), (17, 19, 19), (1, 28, 28)])
+def test_cnn_warns_of_channels_first(shape):
+    init = rljax.cnn(TWO, hidden_sizes=()).init
+    with pytest.warns(UserWarning, match="move them last"):
+        jax.eval_shape(init, KEY, np.zeros(shape))
+    with warnings.catch_warnings(action="error"):
+        for fine in (*shape[1:], shape[0]), (9, 9, 17), (7, 9, 21):
+            jax.eval_shape(init, KEY, np.zeros(fine))
+
+
+def test_only_a_cpu_gets_the_cpus_derivatives():
+    network, images = rljax.cnn(TWO, critic=False), np.zeros((5, 6, 6, 1), np.float32)
+
+    def loss(params):
+        return jax.vmap(network.apply, (None, 0))(params, images)[0].entropy().sum()
+
+    traced = jax.jit(jax.grad(loss)).trace(jax.eval_shape(network.init, KEY, images[0]))
+
+    def counts(platform):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        return [
+            text.count(f"stablehlo.{op}")
+            for op in ("optimization_barrier", "convolution", "dot_general")
+        ]
+
+    # Plainly, a layer has a product forwards and one backwards for its kernel and for its input.
+    assert counts("cuda") == counts("tpu") == [0, 2, 6]
+    assert counts("cpu")[:2] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("build", "continuous"), [(rljax.mlp, "beta"), (rljax.cnn, "tanh"), (rljax.gru, "normal")]
+)
+def test_raw_keys_and_no_rank_promotion(build, continuous):
+    network = build({"gear": TWO, "push": [BOX] * 8}, continuous=continuous)
+
+    def loss(params, key, obs):
+        out = apply_one(network, params, obs, first_carry(network))[0]
+        x = out.distribution.sample(key)
+        return (
+            out.distribution.log_prob(x) + out.distribution.to_action(x)["push"][0][0] + out.value
+        )
+
+    def gradients(key, obs):
+        return jax.vmap(jax.grad(loss), (None, None, 0))(network.init(key, obs[0]), key, obs)
+
+    with jax.numpy_rank_promotion("raise"):
+        shapes = jax.eval_shape(gradients, jax.random.PRNGKey(0), np.ones((3, 4, 4), np.float32))
+    assert shapes["critic"]["head"]["bias"].shape == (3, 1)
+
+
 def test_only_the_critic_sees_its_own_entries():
     network, obs = rljax.mlp(TWO, critic_only=["secret"]), {"x": OBS, "secret": OBS}
     params = noisy(network, obs)
@@ -182,6 +293,8 @@ def test_the_cpu_products_equal_the_plain_ones_to_the_second_derivative(fast, pl
         ("has no Box", lambda: rljax.mlp(TWO, continuous="tanh"), OBS),
         ("no scale", lambda: rljax.mlp(BOX, continuous="beta", initial_log_scale=-1), OBS),
         ("finite bounds", lambda: rljax.mlp(rljax.Box(0, np.inf, ()), continuous="tanh"), OBS),
+        ("overflows", lambda: rljax.mlp(rljax.Box(-3.4e38, 3.4e38, ()), continuous="tanh"), OBS),
+        ("overflows", lambda: rljax.mlp(rljax.Box(0, [1, 1e30]), continuous="beta"), OBS),
         ("need a critic", lambda: rljax.mlp(TWO, shared=True, critic=False), OBS),
         ("needs shared=False", lambda: rljax.mlp(TWO, shared=True, critic_only="a"), OBS),
         (r"critic_only names \['a'\]", lambda: rljax.mlp(TWO, critic_only="a"), {"b": OBS}),

@@ -108,5 +108,5 @@ class Categorical(Distribution):
 
 
 def _reduce(x: jax.Array, pair: Any = jnp.add, whole: Any = jnp.sum) -> jax.Array:
-    """Reduces the last axis. On a CPU, a few columns combine faster than short rows reduce."""
+    """Reduces the last axis. A few columns combine elementwise, which fuses on any platform."""
     return functools.reduce(pair, jnp.unstack(x, axis=-1)) if x.shape[-1] <= 4 else whole(x, -1)

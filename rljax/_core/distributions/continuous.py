@@ -221,16 +221,26 @@ class Beta(Distribution):
         return a * (digamma(self.alpha) - total) + b * (digamma(self.beta) - total)
 
 
+def are_usable_bounds(low: np.ndarray, high: np.ndarray) -> bool:
+    """Many tasks write "unbounded" as a huge number. An empty array stands for a traced bound."""
+    finite = all((abs(x) <= np.sqrt(np.finfo(x.dtype).max)).all() for x in (low, high))
+    return finite and bool(not low.size or not high.size or (low < high).all())
+
+
 def _bounds(low: Any, high: Any, **named: jax.Array) -> dict[str, jax.Array]:
     """The bounds in the shape and dtype of the one named array."""
     (like,) = named.values()
     given = {"low": checks.as_array("low", low), "high": checks.as_array("high", high)}
-    bounds = {
-        k: broadcast_parameter(k, jnp.asarray(x, like.dtype), **named) for k, x in given.items()
-    }
-    low, high = (checks.known_values(x).astype(like.dtype) for x in given.values())
-    if low.size and high.size and not (np.isfinite(low) & np.isfinite(high) & (low < high)).all():
-        raise ValueError(f"low and high must be finite with low < high, got {low} and {high}")
+    with np.errstate(over="ignore"):
+        bounds = {
+            k: broadcast_parameter(k, jnp.asarray(x, like.dtype), **named) for k, x in given.items()
+        }
+        low, high = (checks.known_values(x).astype(like.dtype) for x in given.values())
+    if not are_usable_bounds(low, high):
+        raise ValueError(
+            "low and high must be finite with low < high, and none so large that its square "
+            f"overflows, got {low} and {high}; an unbounded action takes rljax.Normal"
+        )
     return bounds
 
 
