@@ -1,6 +1,7 @@
 """The on-policy reinforcement-learning core for JAX."""
 
-from rljax import compat, envs, plot
+# `_interrupt` comes first: it acts before JAX is imported.
+from rljax import _interrupt, compat, envs, plot  # noqa: F401
 from rljax._algorithms.algorithm import Algorithm
 from rljax._algorithms.ppo import PPO
 from rljax._algorithms.schedules import anneal
@@ -41,6 +42,7 @@ from rljax._learning.learner import Learner
 from rljax._networks.architectures import cnn, gru, mlp
 from rljax._networks.contract import Network, RecurrentNetwork
 from rljax._storage.checkpoint import load, save
+from rljax._storage.runs import load_run
 from rljax._training.cpu import configure_cpu
 from rljax._training.sweep import grid, sweep
 from rljax._training.trainer import Trainer
@@ -78,6 +80,7 @@ __all__ = [
     "lambda_returns",
     "length_mask",
     "load",
+    "load_run",
     "masked_entropy",
     "masked_kl",
     "masked_mean",

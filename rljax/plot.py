@@ -1,9 +1,14 @@
 """Learning curves and sweep pictures. Drawing needs matplotlib; importing this module does not."""
 
+import collections
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from rljax._algorithms.schedules import is_schedule
+from rljax._storage.readings import OF_SKIPS, is_episodic, weights
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +35,8 @@ def curves(
 
     A curve is the mean over seeds, and its band one standard deviation, held within the seeds'
     range. Long runs are averaged down to 150 points. Episode metrics are weighted by
-    `num_episodes`, so an iteration in which no episode ended counts for nothing.
+    `num_episodes`, so an iteration in which no episode ended counts for nothing. Nor, for the
+    learner's metrics, does one whose updates were all skipped.
 
     Example:
         >>> import matplotlib.figure, rljax
@@ -59,7 +65,7 @@ def curves(
             high = np.minimum(mean + std, np.nanmax(seeds, axis=0))
             ax.fill_between(x, low, high, color=lines[-1].get_color(), alpha=0.18, linewidth=0)
     if not any(len(line.get_xydata()) for line in lines):  # type: ignore[arg-type]
-        note = "no episode has ended" if _is_episodic(metric) else "no finite value"
+        note = "no episode has ended" if is_episodic(metric) else "no finite value"
         ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
     band = " (mean ± s.d. over seeds)" if any(len(group) > 1 for group in groups) else ""
     ax.set_ylabel(metric.replace("_", " ") + band, parse_math=False)
@@ -83,7 +89,8 @@ def heatmap(
     """Host-only: draws the scores of a sweep over two fields, and returns the axes.
 
     `ranking` is the sweep's `result.ranking()`, and `fields` are the two lists that `rljax.grid`
-    took, in the same order: the first gives the rows. A setting with no score stays blank.
+    took, in either order: the first gives the rows. A setting with no score stays blank. Rows of
+    your own that have no `"setting"` are laid out by `"index"`, the second field varying fastest.
 
     Example:
         >>> import matplotlib.figure, rljax
@@ -102,7 +109,9 @@ def heatmap(
             f"{len(rows)} values of {row_name} and {len(columns)} of {column_name} make "
             f"{len(rows) * len(columns)} settings, but ranking has {len(ordered)}"
         )
-    scores = np.reshape([float(entry["iqm"]) for entry in ordered], (len(rows), len(columns)))
+    scores = np.empty((len(rows), len(columns)))
+    for entry, cell in zip(ordered, _cells(ordered, fields), strict=True):
+        scores[cell] = entry["iqm"]
     ax = _axes(ax)
     image = ax.imshow(scores, aspect="auto", origin="lower", cmap="viridis")
     ax.figure.colorbar(image, ax=ax, label="episode return\n(interquartile mean over seeds)")
@@ -129,8 +138,38 @@ def _axes(ax: "Axes | None") -> "Axes":
     return pyplot.subplots(figsize=(8, 4.5), layout="constrained")[1]
 
 
-def _is_episodic(metric: str) -> bool:
-    return metric in ("episode_return", "episode_length") or metric.startswith("info/")
+def _cells(entries: list[Mapping[str, Any]], fields: Mapping[str, Sequence[Any]]) -> list[Any]:
+    """The row and the column of each entry, which come in the order of their `index`."""
+    rows, columns = (_places(entries, name, values) for name, values in fields.items())
+    if rows is None and columns is None:
+        return list(np.ndindex(*map(len, fields.values())))
+    # An axis that the entries do not name runs in their order.
+    cells = list(zip(rows or _repeats(columns), columns or _repeats(rows), strict=True))
+    if sorted(cells) != list(np.ndindex(*map(len, fields.values()))):
+        raise ValueError(f"the settings of ranking are not a grid over {' and '.join(fields)}")
+    return cells
+
+
+def _places(entries: list[Mapping[str, Any]], name: str, values: Sequence[Any]) -> list[int] | None:
+    """Where in `values` each entry's own value is; None if that cannot be told."""
+    starts = np.asarray([x.start if is_schedule(x) else x for x in values])
+    is_named = all(name in entry.get("setting", ()) for entry in entries)
+    if not is_named or starts.dtype.kind not in "fiu" or len(np.unique(starts)) < len(values):
+        return None
+    places = []
+    for entry in entries:
+        own = entry["setting"][name]
+        places.append(int(np.argmin(np.abs(starts - own))))
+        # The sweep holds each value as a float32.
+        if not np.isclose(starts[places[-1]], own, rtol=1e-6, atol=0):
+            raise ValueError(f"the sweep has {name}={own:g}, which is not among {starts.tolist()}")
+    return places
+
+
+def _repeats(places: list[int] | None) -> list[int]:
+    """How often each place has come before."""
+    counters = collections.defaultdict(itertools.count)
+    return [next(counters[place]) for place in places or ()]
 
 
 def _groups(entry: _Metrics | Sequence[_Metrics], metric: str) -> list[list[_Metrics]]:
@@ -139,11 +178,12 @@ def _groups(entry: _Metrics | Sequence[_Metrics], metric: str) -> list[list[_Met
         if not isinstance(entry, list | tuple):
             raise TypeError(f"metrics must be dicts of arrays, got a {type(entry).__name__}")
         return [[run for seed in entry for group in _groups(seed, metric) for run in group]]
-    needed = [metric, "num_episodes"] if _is_episodic(metric) else [metric]
+    needed = [metric, "num_episodes"] if is_episodic(metric) else [metric]
     for name in needed:
         if name not in entry:
             raise ValueError(f"there is no metric {name!r}; there are {', '.join(entry)}")
-    arrays = {name: np.asarray(entry[name]) for name in [*needed, "num_steps"] if name in entry}
+    read = [*needed, "num_steps", *([] if is_episodic(metric) else OF_SKIPS)]
+    arrays = {name: np.asarray(entry[name]) for name in read if name in entry}
     shape = arrays[metric].shape
     if not 1 <= len(shape) <= 3 or any(x.shape != shape for x in arrays.values()):
         raise ValueError(
@@ -168,14 +208,14 @@ def _resample(runs: list[_Metrics], metric: str, in_steps: bool) -> tuple[np.nda
     sums = np.zeros((3, len(runs), _MAX_POINTS))
     for i, (run, x) in enumerate(zip(runs, xs, strict=True)):
         y = run[metric].astype(float)
-        weight = run["num_episodes"] if _is_episodic(metric) else np.ones(len(y))
+        weight = weights(run, metric)
         real = np.isfinite(y)
         for total, values in zip(sums[:, i], (np.ones(len(y)), x, y), strict=True):
             np.add.at(total, np.searchsorted(edges, x[real]), weight[real] * values[real])
-    weights, positions, totals = sums[..., sums[0].any(axis=0)]
-    x = positions.sum(axis=0) / weights.sum(axis=0)
-    seeds = np.full(weights.shape, np.nan)
-    for seed, weight, total in zip(seeds, weights, totals, strict=True):
+    counts, positions, totals = sums[..., sums[0].any(axis=0)]
+    x = positions.sum(axis=0) / counts.sum(axis=0)
+    seeds = np.full(counts.shape, np.nan)
+    for seed, weight, total in zip(seeds, counts, totals, strict=True):
         if (real := weight > 0).any():
             seed[:] = np.interp(x, x[real], total[real] / weight[real], left=np.nan, right=np.nan)
     return x, seeds

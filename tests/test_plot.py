@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 
-from rljax import plot
+from rljax import anneal, plot
 
 figure = pytest.importorskip("matplotlib.figure")
 
@@ -36,6 +36,36 @@ def test_placeholders_and_repeated_returns_are_not_drawn(ax):
 def test_a_learner_metric_is_drawn_whether_or_not_episodes_ended(ax):
     plot.curves(run([0, np.nan, 2], episodes=0), metric="entropy", ax=ax)
     assert points(ax) == [[10, 0], [30, 2]]
+
+
+def test_a_skipped_iteration_is_left_out_and_a_true_zero_is_not(ax):
+    metrics = {"loss": [3, 0, 0, 0, 1], "grad_norm": [1, 0, 0, 2, 1]}
+    metrics["skipped_updates"] = [0, 4, 0, 1, 2]
+    plot.curves(metrics, metric="loss", ax=ax)
+    plot.curves(metrics, metric="skipped_updates", ax=ax)
+    assert points(ax, 0) == [[1, 3], [3, 0], [4, 0], [5, 1]]
+    assert len(points(ax, 1)) == 5
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        (dict(gamma=[0.9, 0.99], rate=[0.1, 0.2, 0.3]), [[0, 1, 2], [3, 4, 5]]),
+        (dict(rate=[0.3, 0.1, 0.2], gamma=[0.9, 0.99]), [[2, 5], [0, 3], [1, 4]]),
+        (dict(rate=[anneal(x, 0, 9) for x in (0.1, 0.2, 0.3)], g="ab"), [[0, 3], [1, 4], [2, 5]]),
+        (dict(label=["a", "b", "c"], gamma=[0.99, 0.9]), [[3, 0], [4, 1], [5, 2]]),
+    ],
+)
+def test_a_heatmap_finds_each_setting_by_its_values(ax, fields, expected):
+    grid = np.float32([(gamma, rate) for gamma in (0.9, 0.99) for rate in (0.1, 0.2, 0.3)]).tolist()
+    ranking = [
+        {"index": i, "iqm": i, "setting": {"gamma": gamma, "rate": rate}}
+        for i, (gamma, rate) in enumerate(grid)
+    ]
+    plot.heatmap(ranking[::-1], ax=ax, **fields)
+    assert ax.images[0].get_array().tolist() == expected
+    with pytest.raises(ValueError, match=r"gamma=0\.99, which is not among"):
+        plot.heatmap(ranking, ax=ax, gamma=[0.9, 0.95], rate=[0.1, 0.2, 0.3])
 
 
 def test_a_seed_counts_only_from_its_first_episode(ax):

@@ -1,6 +1,7 @@
 """The terminal's side of a long job: messages, the progress bar, and signals to stop."""
 
 import contextlib
+import math
 import signal
 import sys
 import time
@@ -43,12 +44,13 @@ def short_warnings() -> Iterator[None]:
 
 
 class Progress:
-    """Cuts a job into short chunks under a bar. SIGINT or SIGTERM ends it after the current one."""
+    """Cuts a job into short chunks under a bar. A signal to stop ends it after the current one."""
 
     def __init__(self, done: int, budget: int, batch: int) -> None:
         self.done, self.budget, self.batch = done, budget, batch
         self.signal = 0
         self.seconds = 0.0
+        self._fitting = 1
 
     def __enter__(self) -> Self:
         self._bar = tqdm(
@@ -61,7 +63,11 @@ class Progress:
             # A log file does not need ten lines a second.
             mininterval=0.1 if sys.stderr.isatty() else 30,
         )
-        self._handlers = {n: signal.signal(n, self._stop) for n in (signal.SIGINT, signal.SIGTERM)}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        # A closed terminal ends the job too, unless `nohup` has said otherwise.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)
+        self._handlers = {number: signal.signal(number, self._stop) for number in numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -69,19 +75,18 @@ class Progress:
             signal.signal(number, handler)
         self._bar.close()
 
-    def chunks(self, singly: bool = False) -> Iterator[int]:
-        """Yields numbers of iterations that fit the budget. Call `advance` after each."""
-        count = 1
-        while not self.signal and (count := min(count, (self.budget - self.done) // self.batch)):
-            start = time.perf_counter()
-            yield count
-            seconds = time.perf_counter() - start
-            self.seconds += seconds
-            fitting = max(1, min(int(count * _CHUNK_SECONDS / seconds), 8 * count, _MAX_CHUNK))
-            # Each new length of metrics compiles a small program, so keep to powers of two.
-            count = 1 if singly else 1 << (fitting.bit_length() - 1)
+    def next_chunk(self, until: float = math.inf) -> int:
+        """The iterations to take before `advance`; 0 at the end. Only the last passes `until`."""
+        room = 0 if self.signal else (self.budget - self.done) // self.batch
+        count = int(min(self._fitting, room, np.ceil((until - self.done) / self.batch)))
+        self._start = time.perf_counter()
+        # Each new length of metrics compiles a small program, so keep to powers of two.
+        return 1 << (count.bit_length() - 1) if count > 0 else 0
 
     def advance(self, steps: int, metrics: Mapping[str, Any]) -> None:
+        seconds, count = time.perf_counter() - self._start, metrics["num_episodes"].shape[-1]
+        self._fitting = max(1, min(int(count * _CHUNK_SECONDS / seconds), 8 * count, _MAX_CHUNK))
+        self.seconds += seconds
         self.done += steps
         returns, episodes = metrics["episode_return"], metrics["num_episodes"]
         if (real := np.isfinite(returns) & (episodes > 0)).any():

@@ -7,19 +7,25 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any, NoReturn
 
-from rljax._cli import settings as table
-from rljax._cli.presets import Settings
-from rljax._cli.settings import Setting, count, flag
+from rljax._cli import env_options
+from rljax._storage import folder as files
+from rljax._storage import settings as table
+from rljax._storage.settings import Setting, Settings, count, flag
 
 _Groups = dict[str, dict[str, Setting]]
-_PLACEHOLDERS = {int: "N", float: "X", str: "NAME", list: "N"}
+_PLACEHOLDERS = {int: "N", float: "X", str: "NAME", dict: "NAME=VALUE"}
+_OWN_PLACEHOLDERS = dict.fromkeys(("out", "resume", "init_from"), "DIR") | {
+    "devices": "N|all",
+    "opponent": "random|DIR",
+    "eval_every": "STEPS",
+    "video": "FILE.gif",
+}
 
 
 def _training_groups(command: str) -> _Groups:
     ppo, vpg = table.FIELDS["ppo"], table.FIELDS["vpg"]
     out = {"out": Setting(str, "Where to write; by default a new folder under runs/.")}
-    if command == "train":
-        out["resume"] = Setting(str, "Continue the run in this folder.")
+    out["resume"] = Setting(str, "Continue what this folder holds.")
     return {
         "run": out | table.RUN | table.BY_COMMAND[command],
         "both algorithms": {name: setting for name, setting in ppo.items() if name in vpg},
@@ -36,7 +42,10 @@ COMMANDS: dict[str, tuple[str, _Groups]] = {
         "Play episodes with a run's last checkpoint.",
         {
             "evaluation": {
-                "num_episodes": count("100 by default."),
+                "num_episodes": count("By default the run's --eval-episodes."),
+                "best": Setting(bool, "Play the best state of --eval-every, or of a sweep."),
+                "opponent": Setting(str, "By default the run's own.", optional=True),
+                "video": Setting(str, "Also draw one episode; needs Pillow."),
                 "greedy": Setting(bool, "Take the likeliest action (the default), or sample."),
                 "max_steps": count("Cut episodes off here, for tasks that never end."),
                 "seed": count("By default the run's own.", low=0, high=2**32 - 1),
@@ -104,24 +113,35 @@ def parse(argv: Sequence[str]) -> tuple[str, Settings]:
     if unknown:
         raise ValueError(_explain(unknown[0], list(argv), command, known))
     for name in flags.keys() & known.keys():
-        if command == "sweep" and known[name].traced:
+        if name == "env_option":
+            flags |= env_options.parse(command, flags[name])
+        elif name == "devices" and flags[name].lower() == "all":
+            flags[name] = None
+        elif command == "sweep" and known[name].traced:
             values = [known[name].read(flag(name), text) for text in flags[name]]
             flags[name] = values if len(values) > 1 else values[0]
         else:
             flags[name] = known[name].read(flag(name), flags[name])
+    # These are stored, and must hold wherever the run is resumed from.
+    if flags.get("opponent") not in (None, "random"):
+        flags["opponent"] = str(files.local(flags["opponent"]).resolve())
+    if flags.get("init_from") is not None:
+        flags["init_from"] = str(files.local(flags["init_from"]).resolve())
     return command, flags
 
 
 def _options(command: str, name: str, setting: Setting) -> dict[str, Any]:
     options: dict[str, Any] = {"help": setting.help.replace("%", "%%")}
     if setting.kind is bool:
-        action = "store_true" if name == "json" else argparse.BooleanOptionalAction
+        action = "store_true" if name in ("json", "best") else argparse.BooleanOptionalAction
         return options | {"action": action}
-    options["metavar"] = "|".join(setting.choices) or _PLACEHOLDERS[setting.kind]
-    if name in ("out", "resume"):
-        options["metavar"] = "FILE" if command == "plot" else "DIR"
+    usual = _PLACEHOLDERS[setting.item if setting.kind is list else setting.kind]
+    own = "FILE" if (command, name) == ("plot", "out") else _OWN_PLACEHOLDERS.get(name)
+    options["metavar"] = own or "|".join(setting.choices) or usual
     if setting.kind is list:
         options["nargs"] = "*"
+    if setting.kind is dict:
+        options |= {"nargs": "+", "action": "extend"}
     if command == "sweep" and setting.traced:
         options["nargs"] = "+"
     return options

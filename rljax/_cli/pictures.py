@@ -8,23 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from rljax import plot as drawing
-from rljax._cli import folder as files
-from rljax._cli import tables
 from rljax._cli.console import say
-from rljax._cli.presets import Settings
-from rljax._storage.checkpoint import write_atomically
+from rljax._storage import folder as files
+from rljax._storage import readings, tables
+from rljax._storage.files import write_atomically
+from rljax._storage.settings import Settings
 
 # These do not make two runs different experiments.
-_INCIDENTAL = ("seed", "steps", "preset", "checkpoint_seconds", "tensorboard")
+_INCIDENTAL = (
+    *("seed", "steps", "preset", "first_version", "checkpoint_seconds", "tensorboard", "devices"),
+    *("eval_every", "eval_episodes", "opponent"),
+)
 _FORMATS = (".png", ".svg", ".pdf")
 _MAX_CURVES = 10
 
 
 def plot(flags: Settings) -> None:
-    folders = list({Path(name).resolve(): Path(name) for name in flags["folders"]}.values())
+    folders = list({path.resolve(): path for path in map(files.local, flags["folders"])}.values())
     metric = flags.get("metric", "episode_return")
     is_own = len(folders) == 1 and "metric" not in flags
-    out = Path(flags.get("out", folders[0] / files.CURVE if is_own else "curves.png"))
+    out = files.local(flags.get("out", folders[0] / files.CURVE if is_own else "curves.png"))
     if out.suffix.lower() not in _FORMATS:
         raise ValueError(f"--out must end in {', '.join(_FORMATS)}, got {out}")
     _draw_runs(folders, metric, out)
@@ -57,7 +60,7 @@ def _draw_runs(folders: Sequence[Path], metric: str, out: Path) -> None:
         settings = {k: x for k, x in files.read_run(folder).items() if k not in _INCIDENTAL}
         _, members, runs = groups.setdefault(json.dumps(settings), (settings, [], []))
         members.append(folder)
-        runs.append(tables.read(folder / files.METRICS, [metric]))
+        runs.append(tables.read(folder / files.METRICS, [metric], optional=readings.OF_SKIPS))
     every = [settings for settings, _, _ in groups.values()]
     differing = [k for k, x in every[0].items() if any(other.get(k, x) != x for other in every)]
     labels = []

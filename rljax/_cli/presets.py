@@ -1,13 +1,12 @@
 """The settings that the command starts from. Plain data, keyed as in config.json.
 
-Later layers win: the library's own defaults, `COMMON`, `BY_ACTIONS`, `BY_ENV`, then the flags.
-`--preset NAME` takes the place of `BY_ACTIONS` and `BY_ENV`. Actions are "continuous" if any part
-is a `Box`. `BY_ENV` holds names without their prefix, so `gymnax:CartPole-v1` finds its entry too.
+Later layers win: the library's own defaults, `COMMON`, `BY_ACTIONS`, `BY_LIBRARY`, `BY_ENV`, then
+the flags. `--preset NAME` takes the place of the three `BY_` tables. Actions are "continuous" if
+any part is a `Box`. `BY_LIBRARY` is for a library's tasks with several agents. `BY_ENV` holds names
+without their prefix, so `gymnax:CartPole-v1` finds its entry too.
 """
 
-from typing import Any
-
-Settings = dict[str, Any]
+from rljax._storage.settings import Settings
 
 COMMON: Settings = {
     "steps": 1_000_000,
@@ -53,6 +52,24 @@ BY_ACTIONS: dict[str, dict[str, Settings]] = {
             "normalize_obs": True,
             "normalize_rewards": True,
         },
+    },
+}
+
+# Self-play with a small entropy bonus gives a player that knows few openings. A board has three
+# axes, but too few cells for a convolution without padding.
+_GAME: Settings = {
+    "network": "mlp",
+    "learning_rate": 3e-3,
+    "entropy_coef": 0.1,
+    "normalize_obs": False,
+    "normalize_rewards": False,
+}
+
+BY_LIBRARY: dict[str, dict[str, Settings]] = {
+    "pgx": {"ppo": _GAME, "vpg": _GAME},
+    "jaxmarl": {
+        "ppo": {"steps": 2_000_000, "anneal_steps": 2_000_000},
+        "vpg": {"steps": 2_000_000, "anneal_steps": 2_000_000},
     },
 }
 

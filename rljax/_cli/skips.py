@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from rljax._cli.console import say
-from rljax._cli.tables import Columns
+from rljax._storage.tables import Columns
 
 # Iterations in a row without a single update after which a run is given up.
 PATIENCE = 20
@@ -17,8 +17,13 @@ class SkipWatch:
         self._updates = updates_per_iteration
         self._iterations = self._streak = self._skipped = 0
 
-    def goes_on(self, rows: Columns) -> bool:
-        """Warns of the first skip, and returns False once nothing but skips follow."""
+    @property
+    def goes_on(self) -> bool:
+        """False once nothing but skips follow."""
+        return self._streak < PATIENCE
+
+    def see(self, rows: Columns) -> None:
+        """Warns of the first skip."""
         for iteration, skipped in zip(rows["iteration"], rows["skipped_updates"], strict=True):
             if skipped and not self._skipped:
                 say(
@@ -28,7 +33,6 @@ class SkipWatch:
             self._iterations += 1
             self._skipped += int(skipped)
             self._streak = self._streak + 1 if skipped >= self._updates else 0
-        return self._streak < PATIENCE
 
     def finish(self, trainer: Any, state: Any) -> None:
         """Raises if the run was given up, or if a short one ended after little but skips."""

@@ -1,11 +1,12 @@
 """Metrics as TensorBoard scalars, by environment step."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
 
-from rljax._cli.tables import Columns
-from rljax.plot import _is_episodic
+from rljax._storage.readings import weights
+from rljax._storage.tables import Columns
 
 
 def require() -> Any:
@@ -31,10 +32,11 @@ class Log:
 
     def append(self, columns: Columns) -> None:
         names = [name for name in columns if name not in ("iteration", "steps")]
+        is_measured = {name: weights(columns, name) > 0 for name in names}
         for row, steps in enumerate(columns["steps"]):
             event = self._event(wall_time=time.time(), step=int(steps))
             for name in names:
-                if columns["num_episodes"][row] or not _is_episodic(name):
+                if is_measured[name][row] and not math.isnan(columns[name][row]):
                     event.summary.value.add(tag=name, simple_value=float(columns[name][row]))
             self._writer.write_event(event)
         self._writer.flush()

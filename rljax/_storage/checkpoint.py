@@ -1,40 +1,38 @@
 """Any pytree of arrays as one safetensors file. docs/formats.md describes the format."""
 
-import collections
-import json
-import os
-import uuid
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
-from jax.experimental import multihost_utils
 
 from rljax._core.records import PyTree
 from rljax._core.trees import is_key
 from rljax._learning.learner import LearnerState
+from rljax._storage import files, leaves, migrations, moments, processes, tensorfile
+from rljax._storage.files import PathLike
+from rljax._storage.leaves import Stored
+from rljax._storage.tensorfile import Reader, Spec, Unreadable
+from rljax._training.sweep import SweepResult
 
 T = TypeVar("T")
-
-VERSION = 1
-_NUMBERS = (bool, int, float, complex)
-# Any other dtype, such as complex128 or int4, is stored as its bytes.
-_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64", "complex64"} | {
-    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
-}
+Arrays = dict[str, tuple[Spec, jax.Array | np.ndarray]]
 
 
-def save(path: str | os.PathLike[str], state: PyTree) -> None:
+def save(path: PathLike, state: PyTree, *, per_process: bool = False) -> None:
     """Host-only: writes a pytree of arrays, typed keys and Python numbers to one file.
 
     The file is replaced atomically: after a crash or a full disk it holds the old state or the
-    new one. Static fields are not stored. On several hosts every process calls `save`, process 0
-    writes, and all return once the file is complete.
+    new one. Static fields are not stored. Leaves pass through the host's memory one at a time, and
+    no device is given more than its own shards and a block of 16 MiB.
+
+    Args:
+        path: A file, or a URL such as `"gs://bucket/state.safetensors"`, which needs fsspec.
+        state: What to save. Its arrays may be sharded, also over several processes.
+        per_process: By default every process calls `save` with the same path and state, process 0
+            writes, and all return once the file is whole. If their paths or the values that they
+            share differ, all raise. With `True`, each process writes the path that it was given.
 
     Example:
         >>> import jax.numpy as jnp, rljax, tempfile
@@ -43,136 +41,189 @@ def save(path: str | os.PathLike[str], state: PyTree) -> None:
         ...     rljax.load(f"{folder}/state.safetensors", like={"w": jnp.zeros(3, int)})
         {'w': Array([0, 1, 2], dtype=int32)}
     """
-    path, leaves = Path(path), _named_leaves(state)
-    dtypes = {name: _dtype_name(name, leaf) for name, leaf in leaves.items()}
-    tensors = {name: _to_tensor(leaf) for name, leaf in leaves.items()}
-    metadata = {"format": "rljax", "version": str(VERSION), "dtypes": json.dumps(dtypes)}
-    written = False
-    try:
-        if jax.process_index() == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, safetensors.numpy.save(tensors, metadata))
-            written = True
-    finally:
-        # Also after a failure, or the other processes would wait for ever.
-        if jax.process_count() > 1:
-            written = bool(multihost_utils.broadcast_one_to_all(np.int32(written)))
-    if not written:
-        raise OSError(f"process 0 could not write {path}")
+    if per_process or jax.process_count() == 1:
+        _write(path, _arrays(state), writers=range(jax.process_count()))
+    else:
+        _check_alike(processes.together(lambda: _describe(path, _arrays(state))))
+        processes.together(lambda: _write(path, _arrays(state), writers=[0]))
 
 
-def load(path: str | os.PathLike[str], *, like: T) -> T:
-    """Host-only: reads what `save` wrote. It never runs code from the file.
+def load(path: PathLike, *, like: T, only: Sequence[str] | None = None) -> T:
+    """Host-only: reads what `save` wrote, in this release or an earlier one. It runs no code.
 
-    `like` gives the structure, the static fields and each leaf's sharding, and every leaf's value
-    comes from the file. Its leaves may be JAX or NumPy arrays, Python numbers (which come back as
-    such) or `jax.ShapeDtypeStruct`s. A file that is broken, or whose leaves, shapes or dtypes are
-    not those of `like`, is a `ValueError`. On several hosts every process calls `load`.
+    A file that is damaged, or whose leaves, shapes or dtypes are not those of `like`, is a
+    `ValueError`. Two things may differ: the number of iterations in a sweep's metrics, and whether
+    the optimiser's moments are one flat vector or a leaf for each parameter.
+
+    Args:
+        path: A file or a URL.
+        like: Gives the structure, the static fields and each leaf's sharding, whatever that was
+            when it was saved. Its leaves may be JAX or NumPy arrays, Python numbers (which come
+            back as such) or `jax.ShapeDtypeStruct`s. If one is sharded over several processes, all
+            of them call `load`.
+        only: Read just these top-level fields, such as `("params", "obs_stats")`, and keep the
+            rest of `like`.
 
     Example:
         >>> import rljax, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     rljax.save(f"{folder}/state.safetensors", {"rate": 0.25})
-        ...     rljax.load(f"{folder}/state.safetensors", like={"rate": 1.0})
-        {'rate': 0.25}
+        ...     path = f"{folder}/state.safetensors"
+        ...     rljax.save(path, {"rate": 0.25, "step": 7})
+        ...     rljax.load(path, like={"rate": 1.0, "step": 0}, only=["rate"])
+        {'rate': 0.25, 'step': 0}
     """
-    tensors, dtypes = _read(Path(path))
-    wanted = _named_leaves(like)
-    try:
-        _check_names(tensors, wanted)
-        leaves = [_to_leaf(name, tensors[name], dtypes[name], x) for name, x in wanted.items()]
-    except ValueError as error:
-        advice = "The network, num_envs, the normalisers and the algorithm must be as they were"
-        advice = f". {advice}" * isinstance(like, LearnerState)
-        raise ValueError(f"{path} does not match the state to restore: {error}{advice}") from None
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    named, fields = leaves.named_leaves(like), _fields(like, only)
+    wanted = _within(fields, named)
+    shardings = {name: leaves.sharding_of(leaf) for name, leaf in wanted.items()}
+    shared = [name for name, x in shardings.items() if x and not x.is_fully_addressable]
 
+    def read() -> list[str | None]:
+        try:
+            with files.reading(path) as file:
+                reader = Reader(file)
+                named.update(_restore(reader, like, wanted, fields, path))
+        except Unreadable as error:
+            raise ValueError(f"{path} {error}") from None
+        return [reader.checksums.get(name) for name in shared]
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replaces a file, or on any failure leaves the file as it was."""
-    # A link is replaced and not followed, so a copied run folder cannot write outside itself.
-    partial = path.parent / f".rljax-{uuid.uuid4().hex}.partial"
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _named_leaves(tree: PyTree) -> dict[str, Any]:
-    """The leaves in order, by their paths; one that would repeat a name gets `#2`, `#3`, ..."""
-    named: dict[str, Any] = {}
-    uses: collections.Counter[str] = collections.Counter()
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        name = base = jax.tree_util.keystr(path, simple=True, separator="/") or "value"
-        while name in named or name == "__metadata__":
-            uses[base] += 1
-            name = f"{base}#{uses[base] + 1}"
-        named[name] = leaf
-    return named
-
-
-def _dtype_name(name: str, leaf: Any) -> str:
-    """As in `float32` or `key<fry>`, and for a Python number its type, as in `python float`."""
-    if isinstance(leaf, jax.core.Tracer):
-        raise TypeError(f"save and load are host-only, but leaf {name!r} is traced")
-    if is_key(leaf):
-        return str(leaf.dtype)
-    if hasattr(leaf, "dtype"):
-        if jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool:
-            return leaf.dtype.name
-    elif isinstance(leaf, _NUMBERS) and np.asarray(leaf).dtype != object:
-        return f"python {type(np.asarray(leaf).item()).__name__}"
-    raise TypeError(f"leaf {name!r} must be an array of numbers or a number, got {leaf!r}")
-
-
-def _to_tensor(leaf: Any) -> np.ndarray:
-    if is_key(leaf):
-        leaf = jax.random.key_data(leaf)
-    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
-        leaf = multihost_utils.process_allgather(leaf, tiled=True)
-    # safetensors copies memory as it lies, whatever the strides.
-    array = np.asarray(leaf, order="C")
-    return array if array.dtype.name in _NATIVE else array[..., None].view(np.uint8)
-
-
-def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    # Python's errors for a missing file or a folder name the path; safetensors' do not.
-    path.open("rb").close()
-    try:
-        with safetensors.safe_open(path, framework="np") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != "rljax":
-                raise ValueError("it is a safetensors file that rljax.save did not write")
-            if metadata.get("version") != str(VERSION):
+    if not shared:
+        read()
+    else:
+        for name, *checksums in zip(shared, *processes.together(read), strict=True):
+            if len(set(checksums)) > 1:
                 raise ValueError(
-                    f"it has format version {metadata.get('version')} and this rljax reads "
-                    f"version {VERSION}; a newer file needs a newer rljax"
+                    f"the processes share leaf {name!r}, but it differs in their files"
                 )
-            tensors, dtypes = file.get_tensors(), json.loads(metadata.get("dtypes", "{}"))
-        if not isinstance(dtypes, dict) or not all(isinstance(dtypes.get(n), str) for n in tensors):
-            raise ValueError("its list of leaves is damaged")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated, damaged or no checkpoint ({error})") from None
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} cannot be loaded: {error}") from None
-    return tensors, dtypes
+    return jax.tree.unflatten(jax.tree.structure(like), named.values())
+
+
+def _arrays(state: PyTree) -> Arrays:
+    arrays = {name: leaves.to_array(name, x) for name, x in leaves.named_leaves(state).items()}
+    # Widest first, so that each tensor starts at a multiple of its own width.
+    return dict(sorted(arrays.items(), key=lambda item: -item[1][0].dtype.itemsize))
+
+
+def _write(path: PathLike, arrays: Arrays, writers: Collection[int]) -> None:
+    tensors = (processes.to_host(array, writers) for _, array in arrays.values())
+    try:
+        if jax.process_index() in writers:
+            with files.replacing(path) as file:
+                tensorfile.write(file, {name: spec for name, (spec, _) in arrays.items()}, tensors)
+    finally:
+        # A process that does not write, or could not, still has shards to pass on.
+        if any(processes.is_global(array) for _, array in arrays.values()):
+            for _ in tensors:
+                pass
+
+
+def _describe(path: PathLike, arrays: Arrays) -> dict[str, Any]:
+    """What must be the same in every process."""
+    return {
+        "path": files.absolute(path),
+        "kinds": {name: [str(spec), processes.is_global(x)] for name, (spec, x) in arrays.items()},
+        "values": {name: processes.shared_checksums(x) for name, (_, x) in arrays.items()},
+    }
+
+
+def _check_alike(reports: list[dict[str, Any]]) -> None:
+    remedy = "To save each process's own state, pass per_process=True and give each its own path"
+    first, seen = reports[0], {}
+    for index, report in enumerate(reports):
+        if report["path"] != first["path"]:
+            raise ValueError(
+                f"process 0 saves to {first['path']} and process {index} to {report['path']}. "
+                f"{remedy}"
+            )
+        for name in first["kinds"] | report["kinds"]:
+            parts = report["values"].get(name, {}).items()
+            is_same = all(seen.setdefault((name, part), x) == x for part, x in parts)
+            if not is_same or report["kinds"].get(name) != first["kinds"].get(name):
+                raise ValueError(f"leaf {name!r} differs between the processes. {remedy}")
+
+
+def _fields(like: PyTree, only: Sequence[str] | None) -> list[str] | None:
+    if only is None:
+        return None
+    children = jax.tree.leaves_with_path(like, is_leaf=lambda node: node is not like)
+    known = [leaves.path_name(path) for path, _ in children]
+    fields = [only] if isinstance(only, str) else [str(name) for name in only]
+    if not fields or not set(fields) <= set(known):
+        raise ValueError(
+            f"only must name some of `like`'s fields, {', '.join(known)}; got {only!r}"
+        )
+    return fields
+
+
+def _within(fields: list[str] | None, named: Mapping[str, T]) -> dict[str, T]:
+    if fields is None:
+        return dict(named)
+    starts = tuple(f"{field}/" for field in fields)
+    return {name: x for name, x in named.items() if f"{name}/".startswith(starts)}
+
+
+def _restore(
+    reader: Reader, like: PyTree, wanted: dict[str, Any], fields: list[str] | None, path: PathLike
+) -> dict[str, Any]:
+    specs = _within(fields, reader.specs)
+    wanted = _with_stored_iterations(like, wanted, specs)
+    stored = {name: Stored(spec.kind, partial(reader.read, name)) for name, spec in specs.items()}
+    stored = _upgraded(moments.convert(stored, specs, wanted, like), reader.version, wanted)
+    try:
+        _check_names(stored, wanted)
+        return {name: leaves.to_leaf(name, stored[name], x) for name, x in wanted.items()}
+    except Unreadable:
+        raise
+    except ValueError as error:
+        message = f"{path} does not match the state to restore: {error}"
+        if isinstance(like, LearnerState) and fields is None:
+            message += (
+                ". The network, num_envs, the normalisers and the algorithm must be as they were; "
+                'only=("params", "obs_stats") reads the weights alone'
+            )
+        raise ValueError(message) from None
+
+
+def _with_stored_iterations(
+    like: PyTree, wanted: Mapping[str, Any], specs: Mapping[str, Spec]
+) -> dict[str, Any]:
+    """A sweep's metrics have as many iterations as it ran, which `like` cannot know."""
+    wanted = dict(wanted)
+    for prefix, sweep in leaves.nodes(like, SweepResult):
+        names = [f"{prefix}metrics/{name}" for name in sweep.metrics]
+        if saved := [specs[name] for name in names if name in specs]:
+            for name in names:
+                shape = (*wanted[name].shape[:-1], *saved[0].shape[-1:])
+                wanted[name] = leaves.resized(wanted[name], shape)
+    return wanted
+
+
+def _upgraded(
+    stored: Mapping[str, Stored], version: int, wanted: Mapping[str, Any]
+) -> dict[str, Stored]:
+    """The leaves of an older file, as this version would have written them."""
+    upgraded = dict(stored)
+    for name, like in wanted.items():
+        kind = leaves.kind_of(name, like)
+        if name not in stored:
+            if (value := migrations.new_leaf(name, version, stored)) is not None:
+                dtype = getattr(like, "dtype", type(like))
+                upgraded[name] = Stored(kind, partial(np.full, np.shape(like), value, dtype))
+            continue
+        is_raw = is_key(like) and stored[name].kind == "uint32"
+        if is_raw and migrations.may_be_raw_key(name, version):
+            upgraded[name] = Stored(kind, stored[name].read)
+    return upgraded
 
 
 def _check_names(saved: Collection[str], wanted: Collection[str]) -> None:
     missing = [name for name in wanted if name not in saved]
     extra = sorted(name for name in saved if name not in wanted)
-    for leaves, others, here, there in [
+    for names, others, here, there in [
         (missing, extra, "`like`", "the file"),
         (extra, missing, "the file", "`like`"),
     ]:
         groups = {name.rpartition("/")[0] for name in others}
-        for name in leaves:
+        for name in names:
             if name in groups:
                 raise ValueError(
                     f"{name!r} is a schedule or another pytree in {there}, but a single number or "
@@ -186,49 +237,3 @@ def _check_names(saved: Collection[str], wanted: Collection[str]) -> None:
     ]
     if causes:
         raise ValueError("; ".join(causes))
-
-
-def _to_leaf(name: str, data: np.ndarray, saved: str, like: Any) -> Any:
-    wanted = _dtype_name(name, like)
-    # A Python number has no dtype of its own, so it meets any array that can hold it.
-    if wanted.startswith("python"):
-        fits = saved in _NATIVE or saved.startswith("python")
-    elif saved.startswith("python") and not is_key(like):
-        fits = jnp.issubdtype(like.dtype, jnp.inexact) or data.astype(like.dtype) == data
-    else:
-        fits = saved == wanted
-    if not fits:
-        raise ValueError(f"leaf {name!r} has dtype {saved} in the file and {wanted} in `like`")
-    if saved == "python complex":
-        data = data.view(np.complex128)[..., 0]
-    elif saved == wanted and data.dtype == np.uint8 and saved != "uint8":
-        data = data.view(like.dtype)[..., 0]
-    shape = data.shape[:-1] if is_key(like) else data.shape
-    if shape != np.shape(like):
-        raise ValueError(
-            f"leaf {name!r} has shape {shape} in the file and {np.shape(like)} in `like`"
-        )
-    if wanted.startswith("python"):
-        return data.item()
-    if isinstance(like, np.ndarray | np.generic):
-        data = data.astype(like.dtype)
-        return data if isinstance(like, np.ndarray) else data[()]
-    return _place(data, like)
-
-
-def _place(data: np.ndarray, like: Any) -> jax.Array:
-    """An array of `like`'s type and sharding, so that a compiled function takes it as it is."""
-    # An uncommitted array stays free to follow the other arguments of a jitted function.
-    sharding = like.sharding if getattr(like, "committed", True) else None
-    data = data if is_key(like) else data.astype(like.dtype, copy=False)
-    if sharding is None:
-        array = jnp.asarray(data)
-    else:
-        array = jax.make_array_from_callback(data.shape, sharding, lambda index: data[index])
-    if is_key(like):
-        return jax.random.wrap_key_data(array, dtype=like.dtype)
-    if like.weak_type:
-        return jax.lax.convert_element_type_p.bind(
-            array, new_dtype=array.dtype, weak_type=True, sharding=None
-        )
-    return array

@@ -1,28 +1,146 @@
-"""What each format version changed, and so how an older file is brought up to date."""
+"""What each format version changed, and so how an older file is brought up to date.
+
+To add a setting, a leaf or a metric, add a line to `MIGRATIONS` under the next version. A field of
+an algorithm needs no line if its default keeps what older runs did, and is None or static.
+"""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
 
 Settings = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
-    """A key of config.json. `before` gives, from an older file's other keys, what its run did."""
+class Change:
+    """Holds for files older than `version`. In `name`, `*` stands for any text."""
 
     version: int
     name: str
-    before: Callable[[Settings], Any]
 
 
-MIGRATIONS = (
-    Setting(2, "reward_clip", lambda run: 10.0 if run.get("normalize_rewards") is True else None),
+@dataclasses.dataclass(frozen=True)
+class NewSetting(Change):
+    """A key of config.json. `before` is what older runs did, or gives it from their settings."""
+
+    before: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class NewField(NewSetting):
+    """A traced field of an algorithm, so both a setting and the leaf `algorithm/<name>`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class NewLeaf(Change):
+    """A leaf of a state, which is filled with `before`."""
+
+    before: float
+
+
+@dataclasses.dataclass(frozen=True)
+class NewMetric(Change):
+    """A column of metrics.csv and a sweep's metric, NaN before; and 0 in `state.episodes`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class NewValue(Change):
+    """A value in config.json that is no longer taken, and what stands in for it."""
+
+    old: Any
+    new: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class TypedKey(Change):
+    """A leaf that could be a raw key, and is now always a typed one."""
+
+
+def _lists(run: Settings) -> list[str]:
+    return [name for name, x in run.items() if isinstance(x, list) and name in FIRST_FIELDS]
+
+
+MIGRATIONS: tuple[Change, ...] = (
+    NewSetting(2, "first_version", 1),
+    NewSetting(2, "reward_clip", lambda run: 10.0 if run.get("normalize_rewards") else None),
+    NewSetting(2, "env_option", {}),
+    NewSetting(2, "devices", 1),
+    NewSetting(2, "init_from", None),
+    NewSetting(2, "eval_every", None),
+    NewSetting(2, "eval_episodes", 100),
+    NewSetting(2, "opponent", None),
+    NewSetting(2, "critic_only", []),
+    NewSetting(2, "checkpoint_seconds", 30.0),
+    NewSetting(2, "swept_fields", _lists),
+    NewSetting(2, "swept_options", {}),
+    NewSetting(2, "desired_kl", None),
+    NewSetting(2, "num_microbatches", 1),
+    NewSetting(2, "vtrace", False),
+    # It was meant as "no limit", and None would change the checkpoint's leaves.
+    NewValue(2, "max_grad_norm", old=0, new=1e30),
+    NewLeaf(2, "actors/info_sum/*", 0),
+    NewMetric(2, "info_sum/*"),
+    NewMetric(2, "info/*"),
+    TypedKey(2, "key"),
 )
-VERSION = max(entry.version for entry in MIGRATIONS)
+VERSION = max(change.version for change in MIGRATIONS)
+# The algorithms' fields in version 1. A config.json without one of these has lost it.
+FIRST_FIELDS = {
+    *("learning_rate", "gamma", "gae_lambda", "value_coef", "entropy_coef", "max_grad_norm"),
+    *("num_epochs", "num_minibatches", "normalize_advantages", "clip_epsilon", "clip_epsilon_high"),
+    *("value_clip_epsilon", "target_kl", "kl_coef", "kl_coef_target", "baseline"),
+    *("positive_advantages", "entropy_method", "softplus_entropy"),
+}
+C = TypeVar("C", bound=Change)
 
 
-def upgrade_settings(stored: Settings, version: int, wanted: Collection[str]) -> dict[str, Any]:
+def upgrade_settings(
+    stored: Settings, version: int, wanted: Collection[str], field_defaults: Settings
+) -> dict[str, Any]:
     """A config.json of `version`, with those of the `wanted` keys that came later."""
-    later = [entry for entry in MIGRATIONS if entry.version > version and entry.name in wanted]
-    return {entry.name: entry.before(stored) for entry in later} | dict(stored)
+    listed = FIRST_FIELDS | {change.name for change in _since(0, NewSetting)}
+    added = {name: x for name, x in field_defaults.items() if name not in listed}
+    for change in _since(version, NewSetting):
+        before: Callable[[Settings], Any] | Any = change.before
+        added[change.name] = before(stored) if callable(before) else before
+    settings = {name: x for name, x in added.items() if name in wanted} | dict(stored)
+    for value in _since(version, NewValue):
+        if settings.get(value.name) == value.old:
+            settings[value.name] = value.new
+    return settings
+
+
+def is_new_metric(name: str, version: int) -> bool:
+    return any(fnmatchcase(name, change.name) for change in _since(version, NewMetric))
+
+
+def new_leaf(name: str, version: int, stored: Collection[str]) -> float | None:
+    """What fills a leaf that came after `version`, or None for any other leaf."""
+    for leaf in _since(version, NewLeaf):
+        if _ends_with(name, leaf.name):
+            return leaf.before
+    for field in _since(version, NewField):
+        if _ends_with(name, f"algorithm/{field.name}"):
+            return field.before
+    # Metrics are known by their company, wherever in a pytree they are.
+    for other in stored:
+        prefix = other.removesuffix("num_episodes")
+        is_beside = prefix != other and name.startswith(prefix)
+        if is_beside and is_new_metric(name.removeprefix(prefix), version):
+            return 0 if _ends_with(prefix, "episodes/") else math.nan
+    return None
+
+
+def may_be_raw_key(name: str, version: int) -> bool:
+    return any(_ends_with(name, change.name) for change in _since(version, TypedKey))
+
+
+def _since(version: int, kind: type[C]) -> Iterator[C]:
+    return (x for x in MIGRATIONS if isinstance(x, kind) and x.version > version)
+
+
+def _ends_with(name: str, pattern: str) -> bool:
+    """A state may lie anywhere within what was saved."""
+    return fnmatchcase(f"/{name}", f"*/{pattern}")

@@ -8,12 +8,13 @@ import jax
 import pytest
 
 from rljax import _cli
-from rljax._cli import build, pictures
-from rljax._cli.settings import NETWORK
+from rljax._cli import pictures
+from rljax._storage import runs
+from rljax._storage.settings import NETWORK
 from tests.cli.tiny import TRAIN
 
 OF_TRAINER = (
-    *("env", "num_envs", "rollout_length", "baseline"),
+    *("env", "env_option", "first_version", "num_envs", "rollout_length", "baseline"),
     *("normalize_obs", "normalize_rewards", "reward_clip"),
 )
 
@@ -22,11 +23,11 @@ OF_TRAINER = (
 def cli():
     """Runs the command in this process. Equal set-ups share a trainer, and so its programs."""
     jax.devices()  # Started, JAX keeps the suite's devices.
-    trainers, make_trainer = {}, build.make_trainer
+    trainers, make_trainer = {}, runs.make_trainer
 
-    def shared_trainer(env, settings):
-        key = repr([settings.get(name) for name in (*OF_TRAINER, *NETWORK)])
-        call.last_trainer = trainers.setdefault(key, make_trainer(env, settings))
+    def shared_trainer(env, settings, num_devices=1):
+        key = num_devices, repr([settings.get(name) for name in (*OF_TRAINER, *NETWORK)])
+        call.last_trainer = trainers.setdefault(key, make_trainer(env, settings, num_devices))
         return call.last_trainer
 
     def call(*argv, status=0):
@@ -35,7 +36,7 @@ def cli():
             contextlib.redirect_stdout(io.StringIO()) as out,
             contextlib.redirect_stderr(io.StringIO()) as err,
         ):
-            patch.setattr(build, "make_trainer", shared_trainer)
+            patch.setattr(runs, "make_trainer", shared_trainer)
             patch.setattr(_cli, "persistent_cache", contextlib.nullcontext)
             assert _cli.main([str(word) for word in argv]) == status, err.getvalue()
         return types.SimpleNamespace(out=out.getvalue(), err=err.getvalue())

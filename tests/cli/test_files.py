@@ -6,13 +6,14 @@ import shutil
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from rljax import _cli
-from rljax._cli import folder as files
-from rljax._cli import tables
+import rljax
+from rljax._storage import folder as files
+from rljax._storage import tables
 from tests.cli.tiny import (
     BATCH,
     STEPS,
@@ -51,18 +52,24 @@ def test_a_version_1_folder_evaluates_and_resumes(cli, tmp_path):
     assert result["eval_return_mean"] > 150
     cli("train", "--resume", folder, "--steps", steps + 2 * BATCH)
     rows = read_csv(folder / "metrics.csv")
-    assert rows[:-2] == before
+    assert [{name: row[name] for name in before[0]} for row in rows[:-2]] == before
+    assert read_json(folder / "config.json")["reward_clip"] == 10
     assert [row["steps"] for row in rows[-2:]] == [steps + BATCH, steps + 2 * BATCH]
     assert read_json(folder / "summary.json")["eval_return_mean"] > 150
 
 
 def test_a_damaged_checkpoint_is_refused(unusable, run):
     path, state = run / "checkpoint.safetensors", tensors(run)
-    path.write_bytes(path.read_bytes()[:-1])
+    intact = path.read_bytes()
+    path.write_bytes(intact[:-1])
     unusable("checkpoint.safetensors is truncated")
+    data = bytearray(intact)
+    data[-1] ^= 1
+    path.write_bytes(data)
+    unusable("checkpoint.safetensors is damaged: leaf .* checksum")
     safetensors.numpy.save_file(state, path, {"format": "pt"})
     unusable("checkpoint.safetensors.*did not write")
-    safetensors.numpy.save_file(state, path, {"format": "rljax", "version": "2"})
+    safetensors.numpy.save_file(state, path, {"format": "rljax", "version": "3"})
     unusable("checkpoint.safetensors.*newer rljax")
     path.unlink()
     unusable("No such file.*checkpoint.safetensors")
@@ -70,12 +77,12 @@ def test_a_damaged_checkpoint_is_refused(unusable, run):
 
 def test_the_checkpoint_of_another_network_is_refused(unusable, run):
     path = run / "checkpoint.safetensors"
-    with safetensors.safe_open(path, "np") as file:
-        metadata = file.metadata()
-    state = tensors(run)
-    name = next(name for name, x in state.items() if "params" in name and x.shape == (4, 8))
-    safetensors.numpy.save_file(state | {name: np.zeros((4, 9), np.float32)}, path, metadata)
-    unusable(rf"checkpoint.safetensors.*{name}.*\(4, 9\) in the file and \(4, 8\)")
+    _, state = rljax.load_run(run)
+    wider = jax.tree.map(
+        lambda x: np.zeros((4, 9), x.dtype) if x.shape == (4, 8) else x, state.params
+    )
+    rljax.save(path, state.replace(params=wider))
+    unusable(r"checkpoint.safetensors.*params/actor.*\(4, 9\) in the file and \(4, 8\)")
 
 
 @pytest.mark.parametrize(
@@ -89,6 +96,9 @@ def test_the_checkpoint_of_another_network_is_refused(unusable, run):
         (lambda text: '{"model_type": "gpt2"}', "no format version"),
         (lambda text: text.replace('"version": 2', '"version": 3'), "newer rljax"),
         (lambda text: text.replace('"seed": 0,', ""), "lacks seed"),
+        (lambda text: text.replace('"target_kl": null,', ""), "lacks target_kl"),
+        (lambda text: text.replace('"reward_clip": 10.0,', ""), "lacks reward_clip"),
+        (lambda text: text.replace('"env_option": {}', '"env_option": []'), "must be an object"),
         (lambda text: text.replace('"seed": 0,', '"seed": 0, "seed": 1,'), "'seed' is given twice"),
         (lambda text: text.replace('"gamma"', '"gama"'), "'gama'.*did you mean gamma"),
         (lambda text: text.replace('"gamma": 0.99', '"gamma": 99'), "gamma.*99"),
@@ -168,12 +178,16 @@ def test_metrics_that_lost_something_are_refused(refused, run, edit, message):
 
 
 def test_any_metric_name_and_number_passes_through_the_file(tmp_path):
-    name, values = 'info/=Höhe, "max"', np.float32([np.nan, -np.inf, 1e-45, 1 / 3])
+    endings = ['=Höhe, "max"', "a", "a ", "a\n", "a\rb", "a\r\n\nb", " a", "A", "a;b\t"]
+    values = np.float32([np.nan, -np.inf, 1e-45, 1 / 3])
+    infos = {f"info/{name}": values * (i + 1) for i, name in enumerate(endings)}
     counts = dict.fromkeys(("episode_return", "episode_length", "num_episodes"), np.ones(4))
-    columns = tables.to_columns(counts | {name: values, "num_steps": np.int32([2**30] * 4)}, 0, 0)
-    tables.write(tmp_path / "metrics.csv", columns)
-    read = tables.read(tmp_path / "metrics.csv", [name])
-    np.testing.assert_array_equal(np.float32(read[name]), values)
+    columns = tables.to_columns(counts | infos | {"num_steps": np.int32([2**30] * 4)}, 0, 0)
+    tables.write(path := tmp_path / "metrics.csv", columns)
+    read = tables.read(path, infos, limit=4)
+    for name, x in infos.items():
+        np.testing.assert_array_equal(np.float32(read[name]), x)
+        np.testing.assert_array_equal(tables.read(path, [name])[name], read[name])
     assert read["steps"][-1] == 2**32
 
 
@@ -214,11 +228,3 @@ def test_resuming_a_folder_of_links_leaves_their_targets_alone(cli, run, tmp_pat
         (linked / path.name).symlink_to(path)
     cli("train", "--resume", linked, "--steps", 2 * STEPS)
     assert contents(run) == before
-
-
-if __name__ == "__main__":
-    # Only until version 1 is released. From then on, a new version gets a folder of its own.
-    shutil.rmtree(VERSION_1, ignore_errors=True)
-    assert _cli.main([*TRAIN, "--steps", str(100 * BATCH), "--out", str(VERSION_1)]) == 0
-    for name in (".lock", "curve.png"):
-        (VERSION_1 / name).unlink()

@@ -9,7 +9,8 @@ import pytest
 
 import rljax
 from rljax import _cli
-from rljax._cli import build, flags, presets, settings
+from rljax._cli import build, flags, presets
+from rljax._storage import runs, settings
 from tests.cli.tiny import TRAIN
 
 
@@ -18,7 +19,7 @@ def resolve(line):
     env = rljax.envs.make(given["env"])
     resolved = build.resolve(command, env, given)
     build.check_effect(resolved, given)
-    return resolved, build.make_algorithms([resolved])[0], build.make_trainer(env, resolved)
+    return resolved, runs.make_algorithms([resolved])[0], runs.make_trainer(env, resolved)
 
 
 @pytest.mark.parametrize("algorithm", [rljax.PPO, rljax.VPG])
@@ -66,13 +67,18 @@ def test_flags_reach_the_algorithm_and_the_network():
 def test_the_cleanrl_preset_is_the_published_set_up(
     monkeypatch, env, envs, length, epochs, minibatches, rate, entropy, normalized
 ):
-    monkeypatch.setattr(rljax, "Trainer", lambda env, network, **options: options)
+    monkeypatch.setattr(runs, "Trainer", lambda env, network, **options: options)
     resolved, ppo, options = resolve(f"train {env} --preset cleanrl --steps {100 * envs * length}")
     assert options == dict(
-        num_envs=envs, rollout_length=length, normalize_obs=normalized, normalize_rewards=normalized
+        num_envs=envs,
+        rollout_length=length,
+        normalize_obs=normalized,
+        normalize_rewards=normalized,
+        reward_clip=10 if normalized else None,
+        mesh=None,
     )
     assert (ppo.num_epochs, ppo.num_minibatches, ppo.entropy_coef) == (epochs, minibatches, entropy)
-    assert vars(ppo.learning_rate) == dict(start=rate, end=0, num_iterations=100)
+    assert ppo.learning_rate == rljax.anneal(rate, 0, 100)
     assert (ppo.gamma, ppo.gae_lambda, ppo.value_coef, ppo.max_grad_norm) == (0.99, 0.95, 0.5, 0.5)
     assert (ppo.clip_epsilon, ppo.value_clip_epsilon) == (0.2, 0.2)
     assert (ppo.clip_epsilon_high, ppo.target_kl, ppo.kl_coef) == (None, None, None)
@@ -88,28 +94,78 @@ def test_the_cleanrl_preset_is_the_published_set_up(
 @pytest.mark.parametrize("algorithm", ["ppo", "vpg"])
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Hybrid-v0"])
 def test_the_defaults_are_accepted(env, algorithm):
-    assert type(resolve(f"train {env} --algorithm {algorithm}")[1]).__name__ == algorithm.upper()
+    resolved, made, _ = resolve(f"train {env} --algorithm {algorithm}")
+    assert (type(made).__name__, resolved["reward_clip"]) == (algorithm.upper(), None)
 
 
 def test_presets_hold_only_real_settings():
     named = [by_algorithm for preset in presets.NAMED.values() for by_algorithm in preset.values()]
-    for by_algorithm in [*presets.BY_ACTIONS.values(), *presets.BY_ENV.values(), *named]:
+    tables = presets.BY_ACTIONS, presets.BY_LIBRARY, presets.BY_ENV
+    assert settings.RUN["preset"].choices == tuple(presets.NAMED)
+    for by_algorithm in [*(entry for table in tables for entry in table.values()), *named]:
         for algorithm, values in by_algorithm.items():
             known = settings.RUN | settings.FIELDS[algorithm] | settings.NETWORK
             assert (presets.COMMON | values).keys() <= known.keys()
 
 
+class Showing:
+    """A task with the given observation."""
+
+    action_space = rljax.Discrete(3)
+
+    def __init__(self, obs):
+        self.obs = obs
+
+    def reset(self, key):
+        return None, self.obs
+
+    def step(self, key, state, action):
+        no = jnp.zeros((), bool)
+        return None, rljax.TimeStep(obs=self.obs, reward=jnp.zeros(()), terminated=no, truncated=no)
+
+
+def settings_for(obs, **given):
+    resolved = build.resolve("train", Showing(obs), {"env": "Showing"} | given)
+    build.check_effect(resolved, given)
+    return resolved
+
+
 def test_the_network_and_the_normaliser_follow_from_the_observation():
-    class Screen:
-        action_space = rljax.Discrete(3)
-
-        def reset(self, key):
-            return None, jnp.zeros((10, 10, 3), jnp.uint8)
-
-    resolved = build.resolve("train", Screen(), {"env": "Screen"})
+    screen = jnp.zeros((10, 10, 3), jnp.uint8)
+    resolved = settings_for(screen)
     assert (resolved["network"], resolved["normalize_obs"]) == ("cnn", False)
     with pytest.raises(ValueError, match="--normalize-obs has no effect"):
-        build.resolve("train", Screen(), {"env": "Screen", "normalize_obs": True})
+        settings_for(screen, normalize_obs=True)
+
+
+@pytest.mark.parametrize("shape", [(84, 84, 4), (4, 84, 84), (84, 84)])
+def test_the_cleanrl_preset_puts_no_mlp_on_pixels(shape):
+    with pytest.raises(ValueError, match="no set-up for pixels"):
+        settings_for({"screen": jnp.zeros(shape, jnp.uint8)}, preset="cleanrl")
+    assert settings_for(jnp.zeros(shape), preset="cleanrl", network="cnn")["network"] == "cnn"
+
+
+def test_privileged_entries_go_to_the_critic_alone():
+    obs = {"state": jnp.zeros(2), "privileged_state": jnp.zeros(3)}
+    assert settings_for(obs)["critic_only"] == ["privileged_state"]
+    assert settings_for(obs, critic_only=[], shared=True)["critic_only"] == []
+    for without_critic in (dict(shared=True), dict(algorithm="vpg", baseline=None)):
+        with pytest.raises(ValueError, match="only a separate critic may see privileged_state"):
+            settings_for(obs, **without_critic)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *[("3", 3), ("-1e-3", -1e-3), (".5", 0.5), ("+2", 2), ("False", False), ("None", None)],
+        *[("3m", "3m"), ('"7"', "7"), ("a/b.xml", "a/b.xml"), ('{"a": [1]}', {"a": [1]})],
+    ],
+)
+def test_an_option_is_json_or_a_bare_word(text, value):
+    _, given = flags.parse(
+        ["train", "X", "--env-option", f"a={text}", "--env-option", "b=1", "c=2"]
+    )
+    assert repr(given["env_option"]) == repr({"a": value, "b": 1, "c": 2})
 
 
 @pytest.mark.parametrize(
@@ -155,6 +211,21 @@ def test_a_mistake_is_named(refused, tmp_path, line, message):
         ("--learning-rate -1", "learning_rate.*-1"),
         ("--learning-rate None", "learning_rate must be a number"),
         ("--gamma 1.5", "gamma.*1.5"),
+        ("--max-grad-norm 0", "for no limit, pass --max-grad-norm None"),
+        ("--no-normalize-rewards --reward-clip 5", "--reward-clip has no effect without"),
+        ("--env-option gravity", "takes NAME=VALUE"),
+        ("--env-option gravty=3", "no option 'gravty'.*gravity"),
+        ("--env-option gravity=nan", "gravity must be finite"),
+        ("--env-option gravity=1,5", "JSON or a bare word"),
+        ("--env-option gravity=__import__('os')", "JSON or a bare word"),
+        ("--env-option gravity=1 gravity=2", "gravity twice; `rljax sweep` takes several"),
+        ("--eval-every 1e6", "--eval-every 1000000 has no effect"),
+        ("--opponent random", "--opponent needs several agents"),
+        ("--init-from nowhere", "nowhere is not a run folder"),
+        ("--critic-only secret", "critic_only.*secret"),
+        ("--devices 8", "--devices is 8, and there are 4"),
+        ("--devices 3", "num_envs=4.*3"),
+        ("--out memory://runs/first", "is a URL"),
         ("--seed -1", "--seed must be at least 0"),
         ("--num-envs 2.5", "--num-envs must be a whole number"),
         ("--hidden-sizes 8 0", "--hidden-sizes must be at least 1"),
@@ -193,9 +264,10 @@ def test_an_unforeseen_error_gives_its_traceback_on_request(cli, refused, monkey
         cli(*TRAIN)
 
 
-def test_only_a_sweep_takes_every_core(cli, monkeypatch):
+def test_a_lone_run_takes_one_core_unless_told_otherwise(cli, monkeypatch):
     asked = []
     monkeypatch.setattr(rljax, "configure_cpu", asked.append)
     for argv in (["train"], ["evaluate", "nowhere"], ["sweep"]):
         cli(*argv, status=1)
-    assert asked == [1, 1, None]
+    cli("train", "--devices", 3, status=1), cli("train", "--devices", "all", status=1)
+    assert asked == [1, 1, None, 3, None]

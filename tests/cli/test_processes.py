@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.tiny import BATCH, STEPS, TRAIN, outcome, read_csv, read_json, tensors
+from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 MODULE = ("-m", "rljax")
@@ -136,6 +137,67 @@ def test_ctrl_c_during_compilation_exits_cleanly(start):
     process.send_signal(signal.SIGINT)
     assert "rljax: interrupted" in wait(process, 130)[1]
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("how", ["module", "script"])
+def test_ctrl_c_while_jax_is_imported_exits_cleanly(start, tmp_path, how):
+    # Found before the real JAX, this one is interrupted for certain.
+    Path("jax.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    Path("bin").mkdir()
+    for name in ("rljax", "mine"):
+        Path("bin", name).write_text("import sys; from rljax._cli import main; sys.exit(main())")
+    path = os.pathsep.join([str(tmp_path), str(ROOT)])
+    # Starts Python again with SIGINT at its default, whatever the suite inherited.
+    reset = "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL)"
+    again = "-c", f"{reset}; os.execv(sys.executable, sys.argv[1:])", sys.executable
+    ours, theirs = (
+        (MODULE, ("-m", "rljax.plot")) if how == "module" else (["bin/rljax"], ["bin/mine"])
+    )
+    assert wait(start(*again, *ours, *TRAIN, PYTHONPATH=path), 130)[1] == "rljax: interrupted\n"
+    assert "KeyboardInterrupt" in start(*again, *theirs, PYTHONPATH=path).communicate()[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "result"),
+    [("train", "metrics.csv"), pytest.param("sweep", "ranking.csv", marks=pytest.mark.slow)],
+)
+def test_ctrl_c_in_a_pipeline_loses_nothing(start, command, result):
+    argv = command, *TRAIN[1:], "--steps", 10**8, "--checkpoint-seconds", 0, "--out", "run"
+    process = start(*MODULE, *argv)
+    wait_for(process, Path("run/checkpoint.safetensors"))
+    while not tensors(Path("run"))["iteration" if command == "train" else "states/iteration"].any():
+        time.sleep(0.01)
+    process.stdout.close(), process.stderr.close()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(200) == 130
+    assert read_csv(Path("run", result)) and Path("run/curve.png").exists()
+
+
+@pytest.mark.slow
+def test_a_run_needs_no_standard_streams_but_evaluate_does(start):
+    def without(streams):
+        return "-c", f"import os, sys; {streams}; os.execv(sys.executable, sys.argv[1:])"
+
+    wait(start(*without("os.closerange(0, 3)"), sys.executable, *MODULE, *TRAIN, "--out", "run"))
+    assert read_json(Path("run/summary.json"))["steps"] == STEPS
+    process = start(*MODULE, "evaluate", "run")
+    process.stdout.close()
+    assert "could not be printed" in process.stderr.read()
+    assert process.wait(200) == 1
+
+
+@pytest.mark.slow
+def test_a_killed_sweep_resumes_bit_for_bit(start):
+    argv = "sweep", *TRAIN[1:], "--gamma", 0.9, 0.99, "--num-seeds", 2, "--steps", 3000 * BATCH
+    process = start(*MODULE, *argv, "--checkpoint-seconds", 0, "--out", "killed")
+    wait_for(process, Path("killed/checkpoint.safetensors"), 30_000)
+    process.kill()
+    wait(process, -signal.SIGKILL)
+    assert 0 < tensors(Path("killed"))["states/iteration"].max() < 3000
+    wait(start(*MODULE, "sweep", "--resume", "killed"))
+    wait(start(*MODULE, *argv, "--out", "unbroken"))
+    for name in ("checkpoint.safetensors", "ranking.csv"):
+        assert Path("killed", name).read_bytes() == Path("unbroken", name).read_bytes()
 
 
 def test_a_run_survives_being_killed_again_and_again(start, assert_resumes):

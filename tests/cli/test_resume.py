@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from rljax._cli import console, tables
+from rljax._cli import console
+from rljax._storage import tables
 from tests.cli.tiny import BATCH, STEPS, TRAIN, contents, outcome, read_csv, read_json, tensors
 
 pytestmark = pytest.mark.usefixtures("no_pictures")

@@ -1,5 +1,6 @@
 """`rljax sweep`."""
 
+import shutil
 import signal
 
 import numpy as np
@@ -8,8 +9,9 @@ import safetensors.numpy
 from matplotlib.image import imread
 from scipy import stats
 
+import rljax
 from rljax._cli import console, pictures
-from tests.cli.tiny import BATCH, FLAGS, contents, read_csv, read_json
+from tests.cli.tiny import BATCH, FLAGS, contents, read_csv, read_json, tensors
 
 SWEEP = ("sweep", "CartPole-v1", *FLAGS, "--num-seeds", 4)
 GRID = ("--learning-rate", 0, 0.01, "--gae-lambda", 0.9, 0.95)
@@ -31,7 +33,13 @@ def test_a_sweep_ranks_writes_and_draws(cli, refused, tmp_path, drawn):
     assert "step/s" in result.err
     assert contents(tmp_path).keys() == {
         *(".lock", "config.json", "summary.json", "ranking.csv", "metrics.safetensors"),
-        *("curve.png", "heatmap.png"),
+        *(
+            "curve.png",
+            "heatmap.png",
+            "checkpoint.safetensors",
+            "best.safetensors",
+            "history.jsonl",
+        ),
     }
     assert read_json(tmp_path / "config.json")["learning_rate"] == [0, 0.01]
     assert read_json(tmp_path / "summary.json")["steps"] == 60 * BATCH
@@ -62,6 +70,16 @@ def test_a_sweep_ranks_writes_and_draws(cli, refused, tmp_path, drawn):
     for argv in (["evaluate"], ["plot"], ["train", "--resume"]):
         refused("holds a sweep", *argv, tmp_path)
 
+    _, best = rljax.load_run(tmp_path)
+    summary = read_json(tmp_path / "summary.json")
+    assert summary["best_index"] == rows[0]["index"]
+    assert best.algorithm.gae_lambda == np.float32(rows[0]["gae_lambda"])
+    saved = tensors(tmp_path)["states/obs_stats/mean"]
+    np.testing.assert_array_equal(
+        best.obs_stats.mean, saved[summary["best_index"], summary["best_seed"]]
+    )
+    assert f"after {60 * BATCH:,} steps" in cli("evaluate", tmp_path, "--best").out
+
 
 def test_a_diverging_setting_is_reported(cli, tmp_path):
     result = cli(*SWEEP, "--learning-rate", 1e-3, 2e-3, 1e30, 3e-3, "--out", tmp_path)
@@ -76,17 +94,35 @@ def test_a_sweep_stops_when_every_run_diverges(cli, undrawn):
     assert "every run skips all its updates" in result.err
 
 
-def test_an_interrupted_sweep_keeps_its_ranking(cli, undrawn, tmp_path, monkeypatch):
-    advance = console.Progress.advance
+def results(folder):
+    names = "checkpoint.safetensors", "metrics.safetensors", "best.safetensors", "ranking.csv"
+    return {name: contents(folder)[name] for name in names}
+
+
+def test_an_interrupted_sweep_keeps_its_ranking_and_resumes(
+    cli, refused, undrawn, tmp_path, monkeypatch
+):
+    advance, folder, killed = console.Progress.advance, tmp_path / "sweep", tmp_path / "killed"
 
     def interrupt(*args):
         advance(*args)
+        shutil.copytree(folder, killed)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(console.Progress, "advance", interrupt)
-    result = cli(*SWEEP, *GRID, "--out", tmp_path, status=130)
-    assert f"the ranking is that after {BATCH} steps" in result.err
-    assert len(read_csv(tmp_path / "ranking.csv")) == 4
+    with monkeypatch.context() as patch:
+        patch.setattr(console.Progress, "advance", interrupt)
+        result = cli(*SWEEP, *GRID, "--checkpoint-seconds", 0, "--out", folder, status=130)
+    assert f"the ranking is that after {BATCH} steps; continue with `rljax sweep" in result.err
+    assert len(read_csv(folder / "ranking.csv")) == 4
+    with pytest.raises(FileNotFoundError, match="rljax sweep --resume"):
+        rljax.load_run(killed)
+    refused("cannot change --gamma", "sweep", "--resume", folder, "--gamma", 0.5)
+    cli("sweep", "--resume", folder, "--steps", 3 * BATCH)
+    cli(*SWEEP, *GRID, "--resume", folder)
+    cli("sweep", "--resume", killed)
+    cli(*SWEEP, *GRID, "--out", "unbroken")
+    assert results(folder) == results(killed) == results(tmp_path / "unbroken")
+    assert "is complete" in cli("sweep", "--resume", killed).err
 
 
 @pytest.mark.parametrize(
@@ -98,6 +134,9 @@ def test_an_interrupted_sweep_keeps_its_ranking(cli, undrawn, tmp_path, monkeypa
         (["--value-coef", *range(101), "--entropy-coef", *range(100)], "10100 settings"),
         (["--num-seeds", 1e9], "GiB of memory"),
         (["--steps", 1e15], "GiB of memory"),
+        (["--max-grad-norm", 0, 1], "pass --max-grad-norm None"),
+        (["--env-option", "gravity=low", "gravity=high"], "gravity, which is swept, must be a"),
+        (["--eval-episodes", 5], "no effect on a sweep without --opponent"),
         (["--tensorboard"], "sweep has no flag --tensorboard"),
     ],
 )

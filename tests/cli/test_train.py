@@ -14,7 +14,8 @@ from matplotlib.image import imread
 from tensorboardX.proto.event_pb2 import Event
 
 import rljax
-from rljax._cli import console, tables
+from rljax._cli import console
+from rljax._storage import tables
 from tests.cli.tiny import BATCH, STEPS, TRAIN, contents, outcome, read_csv, read_json, tensors
 
 
@@ -24,7 +25,7 @@ def test_a_run_folder(finished):
         *("summary.json", "history.jsonl", "curve.png"),
     }
     config, summary = (read_json(finished / f"{name}.json") for name in ("config", "summary"))
-    assert (config["version"], config["env"], config["learning_rate"]) == (1, "CartPole-v1", 0.01)
+    assert (config["version"], config["env"], config["learning_rate"]) == (2, "CartPole-v1", 0.01)
     assert config.keys() >= vars(rljax.PPO()).keys() - {"optimizer"}
     assert (summary["steps"], summary["eval_episodes"]) == (STEPS, 100)
     assert summary["steps_per_second"] == pytest.approx(STEPS / summary["train_seconds"])
@@ -135,7 +136,22 @@ def test_tensorboard_has_each_row_once_by_environment_step(cli, no_pictures, run
 
 
 def test_diverging_warns_then_stops_with_finite_weights(cli, tmp_path):
-    result = cli(*TRAIN, "--learning-rate", 1e30, "--steps", 1e9, "--out", tmp_path, status=1)
+    result = cli(
+        *TRAIN,
+        "--learning-rate",
+        1e30,
+        "--steps",
+        1e9,
+        "--out",
+        tmp_path,
+        "--tensorboard",
+        status=1,
+    )
+    skipped = [
+        row["steps"] for row in read_csv(tmp_path / "metrics.csv") if row["skipped_updates"] == 4
+    ]
+    assert skipped and not set(skipped) & set(dict(scalars(tmp_path, "loss")))
+    assert set(skipped) <= set(dict(scalars(tmp_path, "skipped_updates")))
     assert result.err.count("warning: iteration 1 skipped") == 1
     assert "try a lower --learning-rate" in result.err.splitlines()[-1]
     assert all(np.isfinite(x).all() for k, x in tensors(tmp_path).items() if "params" in k)

@@ -1,19 +1,21 @@
 import errno
 import os
 import pickle
-import socket
-import subprocess
 import sys
+import tracemalloc
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import rljax
 from rljax import load, save
+from rljax._learning.learner import LearnerState
 
 
 @pytest.fixture
@@ -75,6 +77,20 @@ def test_awkward_paths(path, build):
 def test_other_programs_read_the_file(path):
     save(path, {"params": [{"w": np.arange(6).reshape(2, 3).T}]})
     assert safetensors.numpy.load_file(path)["params/0/w"].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_the_host_holds_one_leaf_at_a_time(path):
+    mesh = jax.make_mesh((2, 2), ("x", "y"))
+    leaves = [np.full((512, 512), i, np.float32) for i in range(16)]
+    state = jax.device_put(leaves, NamedSharding(mesh, PartitionSpec("y", "x")))
+    tracemalloc.start()
+    try:
+        save(path, state)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * leaves[0].nbytes
+    assert_identical(load(path, like=leaves), leaves)
 
 
 def test_like_may_be_abstract(path):
@@ -150,16 +166,107 @@ def test_a_file_cut_anywhere_is_refused(path):
     [
         (None, "rljax.save did not write"),
         ({"format": "pt"}, "rljax.save did not write"),
-        ({"format": "rljax", "version": "2"}, "version 2 .* newer rljax"),
+        ({"format": "rljax", "version": "3"}, "version 3 .* newer rljax"),
         ({"format": "rljax", "version": "1", "dtypes": "[]"}, "damaged"),
         ({"format": "rljax", "version": "1", "dtypes": '{"value": []}'}, "damaged"),
-        ({"format": "rljax", "version": "1", "dtypes": "[" * 10**5}, "cannot be loaded"),
+        ({"format": "rljax", "version": "1", "dtypes": "[" * 10**5}, "damaged"),
     ],
 )
 def test_foreign_and_newer_files_are_refused(path, metadata, message):
     safetensors.numpy.save_file({"value": np.zeros(1)}, path, metadata)
     with pytest.raises(ValueError, match=f"state.safetensors.*{message}"):
         load(path, like=np.zeros(1))
+
+
+def test_every_flipped_bit_is_refused(path):
+    state = {"var": np.float32([1, 2]), "n": np.int32([3, 4])}
+    save(path, state)
+    intact = path.read_bytes()
+    damaged = [intact.replace(b'"version":"2"', b'"version":"1"'), intact.replace(b"I32", b"U32")]
+    for bit in range(8 * len(intact)):
+        damaged.append(data := bytearray(intact))
+        data[bit // 8] ^= 1 << bit % 8
+    for data in damaged:
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match=r"state\.safetensors (is .*damaged|has format)"):
+            load(path, like=state)
+
+
+def test_only_reads_some_fields_and_keeps_the_rest(path):
+    save(path, {"params": {"w": np.ones(2)}, "params2": 1, "stats": 1.0, "envs": np.ones(4)})
+    like = {
+        "params": {"w": np.zeros(2)},
+        "params2": 0,
+        "stats": None,
+        "envs": np.zeros(8),
+        "new": 0,
+    }
+    assert_identical(load(path, like=like, only=["params"]), like | {"params": {"w": np.ones(2)}})
+    for only, message in [
+        (["params", "stats"], "`like` has no leaf 'stats'"),
+        (["new"], "the file has no leaf 'new'"),
+        (["params/w"], "only must name some of `like`'s fields, envs, new, params"),
+        ([], "only must name"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(path, like=like, only=only)
+
+
+@pytest.mark.parametrize("runs", [(), (2, 3)])
+@pytest.mark.parametrize("lone", [False, True])
+def test_flat_moments_and_those_for_each_leaf_stand_in_for_each_other(path, runs, lone):
+    params = {"z": jnp.arange(6.0).reshape(2, 3), "a": [jnp.full(2, 8, jnp.bfloat16), jnp.ones(())]}
+    params = params["z"] if lone else params
+
+    def state(optimizer, scale):
+        # These moments are exact in bfloat16.
+        grads = jax.tree.map(lambda x: x * scale, params)
+        moments = optimizer.update(grads, optimizer.init(params))[1]
+        one = LearnerState(
+            params=params, opt_state=moments, algorithm=rljax.PPO(), iteration=0, baseline=None
+        )
+        factors = np.arange(1, 1 + np.prod(runs, dtype=int)).reshape(runs)
+        return {
+            "in": jax.tree.map(
+                lambda x: np.multiply.outer(factors, x).astype(np.asarray(x).dtype), one
+            )
+        }
+
+    apart = optax.adam(1.0, b1=0.5, b2=0.5)
+    for saved, wanted in [(apart, optax.flatten(apart)), (optax.flatten(apart), apart)]:
+        save(path, state(saved, 1))
+        assert_identical(load(path, like=state(wanted, 0)), state(wanted, 1))
+
+
+def test_a_url_goes_through_fsspec(tmp_path, monkeypatch):
+    fsspec = pytest.importorskip("fsspec")
+    monkeypatch.chdir(tmp_path)
+    for folder in (f"memory://{tmp_path.name}/new", f"file://{tmp_path}/new"):
+        url, (system, name) = f"{folder}/state.safetensors", fsspec.core.url_to_fs(folder)
+        with pytest.raises(FileNotFoundError):
+            load(url, like=0)
+        save(url, leaves(2)), save(url, leaves(1))
+
+        def torn(source, target, system=system):
+            system.pipe_file(target, b"half")
+            raise OSError("the connection was lost")
+
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="was lost"):
+            patch.setattr(system, "put_file", torn)
+            save(url, leaves(3))
+        assert_identical(load(url, like=leaves(2)), leaves(1))
+        assert system.ls(name, detail=False) == [f"{name}/state.safetensors"]
+    assert os.listdir() == ["new"]
+
+
+def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="pass a URL as a string"):
+        save(Path("memory://bucket/state.safetensors"), 1)
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(ImportError, match="pip install fsspec"):
+        save("memory://bucket/state.safetensors", 1)
+    assert not os.listdir()
 
 
 def test_a_pickle_a_folder_and_a_missing_file_are_refused(path):
@@ -236,47 +343,3 @@ def test_a_trainer_state_passes_through_orbax(tmp_path, training):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         assert_trains_on(trainer, checkpointer.restore(tmp_path / "state", other), state)
-
-
-WORKER = """
-import sys
-import jax, numpy as np, pytest, rljax
-from rljax import load, save
-from jax.sharding import NamedSharding, PartitionSpec as P
-
-address, index, path = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-rljax.configure_cpu(1)
-jax.distributed.initialize(
-    address, num_processes=2, process_id=index, local_device_ids=[0],
-    coordinator_bind_address=address, cluster_detection_method="deactivate",
-)
-mesh = jax.make_mesh((2,), ("x",))
-split, whole = NamedSharding(mesh, P("x")), NamedSharding(mesh, P())
-build = jax.jit(
-    lambda n: {"w": n * np.arange(4), "keys": jax.random.split(jax.random.key(n)), "n": n},
-    out_shardings={"w": split, "keys": split, "n": whole},
-)
-save(path, build(3))
-state = load(path, like=build(0))
-same = jax.jit(lambda a, b: jax.tree.map(lambda x, y: (x == y).all(), a, b))(state, build(3))
-assert all(same.values())
-assert state["w"].addressable_data(0).tolist() == [[0, 3], [6, 9]][index]
-with pytest.raises(OSError):
-    save(path + "/under/a/file", state)
-"""
-
-
-def test_two_processes_save_and_load_a_sharded_state(path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"127.0.0.1:{server.getsockname()[1]}"
-    env = os.environ | {"JAX_PLATFORMS": "cpu"}
-    workers = [
-        subprocess.Popen([sys.executable, "-c", WORKER, address, str(i), path], env=env)
-        for i in range(2)
-    ]
-    try:
-        assert [worker.wait(120) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-    assert safetensors.numpy.load_file(path)["w"].tolist() == [0, 3, 6, 9]

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import inspect
+import json
 import math
 import re
 from collections.abc import Callable, Collection
@@ -10,18 +11,21 @@ from typing import Any
 
 import jax
 
-import rljax
-from rljax._cli.presets import NAMED, Settings
+from rljax._algorithms.ppo import PPO
+from rljax._algorithms.vpg import VPG
+from rljax._networks.architectures import cnn, gru, mlp
 from rljax._storage import migrations
 
-ALGORITHMS: dict[str, Any] = {"ppo": rljax.PPO, "vpg": rljax.VPG}
-NETWORKS: dict[str, Callable[..., Any]] = {"mlp": rljax.mlp, "cnn": rljax.cnn, "gru": rljax.gru}
+Settings = dict[str, Any]
+MAX_SWEPT = 10_000
+ALGORITHMS: dict[str, Any] = {"ppo": PPO, "vpg": VPG}
+NETWORKS: dict[str, Callable[..., Any]] = {"mlp": mlp, "cnn": cnn, "gru": gru}
 ACTIVATIONS = {name: getattr(jax.nn, name) for name in ("tanh", "relu", "elu", "gelu", "silu")}
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """`kind` is `bool`, `int`, `float`, `str`, or `list` for a list of integers."""
+    """`kind` is `bool`, `int`, `float`, `str`, a `list` of `item`s, or a `dict` of any JSON."""
 
     kind: type
     help: str
@@ -30,20 +34,32 @@ class Setting:
     low: float = -math.inf
     high: float = math.inf
     traced: bool = False
+    item: type = int
 
     def read(self, name: str, value: Any) -> Any:
         """Returns a flag's text or a JSON value as `kind`. Errors call the setting `name`."""
         if self.kind is list and isinstance(value, list):
-            return [dataclasses.replace(self, kind=int).read(name, item) for item in value]
+            return [dataclasses.replace(self, kind=self.item).read(name, item) for item in value]
+        if self.kind is dict and isinstance(value, dict):
+            return {key: self._entry(f"{name} {key}", value[key]) for key in sorted(value)}
         if self.optional and str(value).lower() == "none":
             return None
         if self.kind in (int, float):
             return self._number(name, value)
         if not isinstance(value, self.kind):
-            wanted = {bool: "true or false", str: "text", list: "a list of integers"}[self.kind]
-            raise ValueError(f"{name} must be {wanted}, got {value!r}")
+            wanted = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
+            raise ValueError(f"{name} must be {wanted[self.kind]}, got {value!r}")
         if self.choices and (value := str(value).lower()) not in self.choices:
             raise ValueError(f"{name} must be one of {', '.join(self.choices)}, got {value!r}")
+        return value
+
+    def _entry(self, name: str, value: Any) -> Any:
+        if self.traced:
+            return Setting(list, "", item=float).read(f"{name}, which is swept,", value)
+        try:
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            raise ValueError(f"{name} must be finite, got {value!r}") from None
         return value
 
     def _number(self, name: str, value: Any) -> Any:
@@ -92,9 +108,16 @@ def _fields(algorithm: Any) -> dict[str, Setting]:
 
 
 ENV = Setting(str, "A built-in task such as CartPole-v1, or another such as gymnasium:Hopper-v5.")
+# These two tables have no flags.
+ORIGIN = {"first_version": count("The format version at the start.", high=migrations.VERSION)}
+SWEPT = {
+    "swept_fields": Setting(list, "The algorithm's fields that vary, slowest first.", item=str),
+    "swept_options": Setting(dict, "The values of each environment option that does.", traced=True),
+}
 RUN = {
+    "env_option": Setting(dict, "The task's options, as JSON or bare words. Twice is swept."),
     "algorithm": Setting(str, "The default is ppo.", ALGORITHMS),
-    "preset": Setting(str, "Start from a published set-up.", NAMED, optional=True),
+    "preset": Setting(str, "Start from a published set-up.", ("cleanrl",), optional=True),
     "steps": count("The run's total of environment steps, which is never exceeded.", high=2**53),
     "seed": count("The default is 0.", low=0, high=2**32 - 1),
     "num_envs": count("Copies of the environment that step together."),
@@ -108,12 +131,26 @@ RUN = {
         optional=True,
     ),
     "anneal_to": Setting(float, "The fraction of the learning rate that is left.", low=0, high=1),
+    "eval_episodes": count("The episodes of each evaluation; 100 by default."),
+    "opponent": Setting(
+        str,
+        "Evaluate against a random player, or another run's folder; None for self-play. For pgx: "
+        "games the default is random.",
+        optional=True,
+    ),
+    "checkpoint_seconds": Setting(float, "Time between saves; 30 by default.", low=0),
 }
 NETWORK = {
     "network": Setting(str, "By default cnn for images and mlp otherwise.", NETWORKS),
     "hidden_sizes": Setting(list, "The width of each hidden layer.", low=1, high=2**31 - 1),
     "activation": Setting(str, "Applied after each hidden layer.", ACTIVATIONS),
     "shared": Setting(bool, "Let actor and critic share all but their last layer."),
+    "critic_only": Setting(
+        list,
+        "Entries of the observation that the actor does not see; by default world_state and "
+        "privileged_state, where present.",
+        item=str,
+    ),
     "carry_size": count("The width of gru's recurrent unit."),
     "continuous": Setting(str, "The distribution of real actions.", ("normal", "tanh", "beta")),
     "state_dependent_scale": Setting(bool, "Make a Gaussian's scale an output of the network."),
@@ -122,7 +159,13 @@ NETWORK = {
 FIELDS = {name: _fields(algorithm) for name, algorithm in ALGORITHMS.items()}
 BY_COMMAND = {
     "train": {
-        "checkpoint_seconds": Setting(float, "Time between saves; 30 by default.", low=0),
+        "devices": count("Split the environments over this many devices; 1 by default.", high=256),
+        "init_from": Setting(str, "Start from the weights of this run's folder.", optional=True),
+        "eval_every": count(
+            "Evaluate at each multiple of this many steps, and keep the best state.",
+            high=2**53,
+            optional=True,
+        ),
         "tensorboard": Setting(bool, "Also log to DIR/tensorboard; needs tensorboardX."),
     },
     "sweep": {
@@ -134,6 +177,13 @@ DEFAULTS: Settings = {
     "algorithm": "ppo",
     "preset": None,
     "seed": 0,
+    "first_version": migrations.VERSION,
+    "env_option": {},
+    "swept_options": {},
+    "eval_episodes": 100,
+    "devices": 1,
+    "init_from": None,
+    "eval_every": None,
     "checkpoint_seconds": 30.0,
     "tensorboard": False,
     "num_seeds": 8,
@@ -145,7 +195,8 @@ def applicable(command: str, algorithm: str, network: str) -> dict[str, Setting]
     """The settings that such a run has, in the order of config.json."""
     options = {"network", *inspect.signature(NETWORKS[network]).parameters}
     of_network = {name: setting for name, setting in NETWORK.items() if name in options}
-    return {"env": ENV} | RUN | FIELDS[algorithm] | of_network | BY_COMMAND[command]
+    of_command = BY_COMMAND[command] | (SWEPT if command == "sweep" else {})
+    return ORIGIN | {"env": ENV} | RUN | FIELDS[algorithm] | of_network | of_command
 
 
 def check_flags_apply(flags: Settings, command: str, algorithm: str, network: str) -> None:
@@ -156,12 +207,13 @@ def check_flags_apply(flags: Settings, command: str, algorithm: str, network: st
             raise ValueError(f"{flag(name)} is no setting of {owner}")
 
 
-def read_stored(command: str, stored: Settings, version: int) -> Settings:
+def read_stored(command: str, stored: Settings, version: int = migrations.VERSION) -> Settings:
     """Checks the settings of a config.json of that format version: all are there, and no other."""
     algorithm = RUN["algorithm"].read("algorithm", stored.get("algorithm"))
     network = NETWORK["network"].read("network", stored.get("network"))
     known = applicable(command, algorithm, network)
-    stored = migrations.upgrade_settings(stored, version, known)
+    defaults = {field.name: field.default for field in dataclasses.fields(ALGORITHMS[algorithm])}
+    stored = migrations.upgrade_settings(stored, version, known, defaults)
     if extra := [name for name in stored if name not in known]:
         raise ValueError(f"{extra[0]!r} is no setting of this run{suggestion(extra[0], known)}")
     if missing := [name for name in known if name not in stored]:
@@ -172,4 +224,15 @@ def read_stored(command: str, stored: Settings, version: int) -> Settings:
             settings[name] = [setting.read(name, value) for value in stored[name]]
         else:
             settings[name] = setting.read(name, stored[name])
+    if command == "sweep":
+        _check_grid(settings)
     return settings
+
+
+def _check_grid(settings: Settings) -> None:
+    lists = [name for name in FIELDS[settings["algorithm"]] if isinstance(settings[name], list)]
+    if sorted(lists) != sorted(settings["swept_fields"]):
+        raise ValueError(f"swept_fields must name the fields that hold lists, {lists}")
+    axes = [*(settings[name] for name in lists), *settings["swept_options"].values()]
+    if not 1 <= (size := math.prod(map(len, axes))) <= MAX_SWEPT:
+        raise ValueError(f"these values make {size} settings, and a sweep takes 1 to {MAX_SWEPT}")

@@ -1,7 +1,6 @@
 """The run folder: its files, its lock and its config.json. docs/formats.md describes them."""
 
 import contextlib
-import fcntl
 import itertools
 import json
 import math
@@ -12,10 +11,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rljax._cli import settings as table
-from rljax._cli.presets import Settings
-from rljax._storage.checkpoint import write_atomically
+from rljax._storage import settings as table
+from rljax._storage.files import PathLike, is_url, write_atomically
 from rljax._storage.migrations import VERSION
+from rljax._storage.settings import Settings
 
 CONFIG = "config.json"
 METRICS = "metrics.csv"
@@ -26,9 +25,20 @@ CURVE = "curve.png"
 RANKING = "ranking.csv"
 SWEEP_METRICS = "metrics.safetensors"
 HEATMAP = "heatmap.png"
-_FILES = (CONFIG, METRICS, CHECKPOINT, SUMMARY, HISTORY, CURVE, RANKING, SWEEP_METRICS, HEATMAP)
+EVALUATIONS = "evaluations.csv"
+BEST = "best.safetensors"
+_FILES = (
+    *(CONFIG, METRICS, CHECKPOINT, SUMMARY, HISTORY, CURVE),
+    *(RANKING, SWEEP_METRICS, HEATMAP, EVALUATIONS, BEST),
+)
 _MAX_CONFIG_BYTES = 2**20
 _PACKAGES = ("rljax", "jax", "jaxlib", "optax")
+
+
+def local(path: PathLike) -> Path:
+    if is_url(path):
+        raise ValueError(f"{path} is a URL, and run folders and pictures are on a local disk")
+    return Path(path)
 
 
 def check_free(folder: Path) -> None:
@@ -36,20 +46,23 @@ def check_free(folder: Path) -> None:
         raise NotADirectoryError(f"{folder} is a file, not a folder")
     for name in _FILES:
         if (folder / name).exists():
+            command = "train"
+            with contextlib.suppress(OSError, ValueError):
+                command, _ = read_config(folder)
             raise FileExistsError(
                 f"{folder} already holds {name}, and a run is never overwritten. Choose another "
-                f"--out, or continue a run with {resume_command(folder)}"
+                f"--out, or continue a run with {resume_command(folder, command)}"
             )
 
 
-def resume_command(folder: Path) -> str:
-    return f"`rljax train --resume {shlex.quote(str(folder))}`"
+def resume_command(folder: Path, command: str = "train") -> str:
+    return f"`rljax {command} --resume {shlex.quote(str(folder))}`"
 
 
 @contextlib.contextmanager
-def create(out: str | None, command: str, settings: Settings) -> Iterator[Path]:
+def create(out: Path | None, command: str, settings: Settings) -> Iterator[Path]:
     """Makes `out`, or a fresh folder under runs/, writes config.json and holds the lock."""
-    folder = _fresh(command, settings) if out is None else Path(out)
+    folder = _fresh(command, settings) if out is None else out
     folder.mkdir(parents=True, exist_ok=True)
     with lock(folder):
         check_free(folder)
@@ -60,6 +73,9 @@ def create(out: str | None, command: str, settings: Settings) -> Iterator[Path]:
 @contextlib.contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Makes this process the only writer. The system frees the lock however the process ends."""
+    # Windows has none, and `import rljax` must work there.
+    import fcntl
+
     with (folder / ".lock").open("a") as file:
         try:
             # Unlike flock, lockf is not inherited by a simulator's workers, which may outlive us.
@@ -99,8 +115,33 @@ def read_config(folder: Path) -> tuple[str, Settings]:
 def read_run(folder: Path) -> Settings:
     command, settings = read_config(folder)
     if command != "train":
-        raise ValueError(f"{folder} holds a sweep and not one run; see its {RANKING} and {CURVE}")
+        raise ValueError(
+            f"{folder} holds a sweep and not one run; see its {RANKING} and {CURVE}. `rljax sweep "
+            "--resume` continues it, and `rljax evaluate --best` plays its best run"
+        )
     return settings
+
+
+def read_sweep(folder: Path) -> Settings:
+    command, settings = read_config(folder)
+    if command != "sweep":
+        raise ValueError(f"{folder} holds one run; continue it with {resume_command(folder)}")
+    return settings
+
+
+def weights_file(folder: Path, command: str, settings: Settings, best: bool = False) -> Path:
+    """The checkpoint of one run: the last or the `best`, or a sweep's best run."""
+    if command == "train" and not best:
+        return folder / CHECKPOINT
+    if (folder / BEST).exists():
+        return folder / BEST
+    if command == "train":
+        cause = "a run keeps one once --eval-every has evaluated it"
+    elif settings["first_version"] == 1:
+        cause = "in format version 1 a sweep kept no weights"
+    else:
+        cause = f"the sweep is not ranked yet; continue it with {resume_command(folder, command)}"
+    raise FileNotFoundError(f"{folder} has no {BEST}: {cause}")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""metrics.csv: one row an iteration."""
+"""metrics.csv, with a row for each iteration, and the folder's other tables."""
 
 import collections
 import contextlib
@@ -6,13 +6,14 @@ import csv
 import io
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rljax._storage.checkpoint import write_atomically
+from rljax._storage import migrations
+from rljax._storage.files import write_atomically
 
 Columns = dict[str, np.ndarray]
 # A line's number, its cells, and whether it lacks its line end.
@@ -45,17 +46,25 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def read(path: Path, metrics: Iterable[str], limit: int | None = None) -> Columns:
-    """Reads the counters and `metrics`, also from a file that a spreadsheet saved.
+def read(
+    path: Path,
+    metrics: Iterable[str],
+    limit: int | None = None,
+    version: int = migrations.VERSION,
+    optional: Collection[str] = (),
+) -> Columns:
+    """Reads the counters, `metrics` and any `optional` ones, also as a spreadsheet saved them.
 
-    To resume, `limit` asks for exactly that many iterations, of a file with no other column.
+    To resume, `limit` asks for exactly that many iterations, of a file with no other column. A
+    metric that came after `version` may be absent, and is then NaN.
     """
-    names = list(dict.fromkeys((*_FIRST, *sorted({"num_steps", *metrics}))))
-    try:
-        header, lines = _cells(path.read_text(encoding="utf-8-sig"))
-        if missing := [name for name in names if name not in header]:
-            there = ", ".join(filter(None, header))
-            raise ValueError(f"it has no column {missing[0]!r}; there are {there}")
+    wanted = list(dict.fromkeys((*_FIRST, *sorted({"num_steps", *metrics}))))
+    with _naming(path):
+        header, lines = _cells(path, [*wanted, *optional])
+        later = [x for x in wanted if x not in header and migrations.is_new_metric(x, version)]
+        names = [name for name in wanted if name not in later]
+        names += [name for name in optional if name in header and name not in names]
+        _check_header(header, names)
         if limit is not None and (extra := [name for name in header if name not in ("", *names)]):
             raise ValueError(f"resuming would drop the column {extra[0]!r}; keep it in a copy")
         rows = _numbers(header, names, lines)
@@ -64,11 +73,38 @@ def read(path: Path, metrics: Iterable[str], limit: int | None = None) -> Column
         values = np.fromiter(rows, np.dtype((float, (len(names),))))
         columns = dict(zip(names, values[np.argsort(values[:, 0])].T, strict=True))
         _check_rows(columns, len(values) if limit is None else limit)
+    return dict.fromkeys(wanted, np.full(len(values), np.nan)) | columns
+
+
+def read_evaluations(path: Path) -> list[dict[str, float]]:
+    """The rows of evaluations.csv, by steps."""
+    known = ("iteration", "steps", "eval_return_mean")
+    with _naming(path):
+        header, lines = _cells(
+            path, (*known, "eval_episodes", "eval_return_std", "eval_length_mean")
+        )
+        _check_header(header, known)
+        names = list(filter(None, header))
+        rows = [dict(zip(names, row, strict=True)) for row in _numbers(header, names, lines)]
+        if wrong := [row["steps"] for row in rows if not row["steps"].is_integer()]:
+            raise ValueError(f"{wrong[0]} in column steps is not a whole number")
+    return sorted(rows, key=lambda row: row["steps"])
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
-    return columns
+
+
+def _check_header(header: list[str], names: Iterable[str]) -> None:
+    if missing := [name for name in names if name not in header]:
+        there = ", ".join(repr(name)[1:-1] for name in header if name)
+        raise ValueError(f"it has no column {missing[0]!r}; there are {there}")
 
 
 def _rows(columns: Mapping[str, np.ndarray]) -> Iterator[tuple[str, ...]]:
@@ -78,26 +114,42 @@ def _rows(columns: Mapping[str, np.ndarray]) -> Iterator[tuple[str, ...]]:
 
 
 def _encode(rows: Iterable[Iterable[str]]) -> bytes:
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+    lines = []
+    for row in rows:
+        # Only with both characters in its line end does `csv` quote a name that holds either.
+        csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(row)
+        lines.append(text.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines).encode()
 
 
-def _cells(text: str) -> tuple[list[str], _Lines]:
+def _cells(path: Path, known: Collection[str]) -> tuple[list[str], _Lines]:
     """The header's names, and the lines below it."""
-    lines = text.split("\n")
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        lines = file.readlines()
     for start, delimiter in itertools.product(range(min(len(lines), 20)), ",;\t"):
         reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-        # The names after `info/` are the environment's, and their case counts.
-        parts = (name.strip().partition("/") for name in next(reader))
-        header = [kind.lower() + slash + rest for kind, slash, rest in parts]
+        header = _names(next(reader), known)
         if {"iteration", "steps"} <= set(header):
             break
     else:
         raise ValueError("its first 20 lines hold no header with the columns iteration and steps")
     if twice := [name for name, uses in collections.Counter(header).items() if name and uses > 1]:
         raise ValueError(f"its header names the column {twice[0]!r} twice")
+    unended = 0 if lines[-1].endswith(("\n", "\r")) else len(lines)
     numbered = ((start + reader.line_num, cells) for cells in reader if "".join(cells).strip())
-    return header, ((line, cells, line == len(lines)) for line, cells in numbered)
+    return header, ((line, cells, line == unended) for line, cells in numbered)
+
+
+def _names(cells: list[str], known: Collection[str]) -> list[str]:
+    """Each cell as it is, unless it is a known name that an editor has spaced or capitalised."""
+
+    def tidy(name: str) -> str:
+        # What follows `info/` is the environment's, and its case counts.
+        kind, slash, rest = " ".join(name.split()).partition("/")
+        return kind.lower() + slash + rest
+
+    absent = {tidy(name): name for name in known if name not in cells} | {"": ""}
+    return [cell if cell in known else absent.get(tidy(cell), cell) for cell in cells]
 
 
 def _numbers(header: list[str], names: list[str], lines: _Lines) -> Iterator[list[float]]:

@@ -1,0 +1,66 @@
+"""A sweep's ranking, as ranking.csv and as printed."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from rljax._cli.console import status
+from rljax._cli.scoring import Judge
+from rljax._storage import folder as files
+from rljax._storage.settings import Settings
+from rljax._storage.tables import Columns
+from rljax._training.ranking import rank
+from rljax._training.sweep import SweepResult
+
+# The names that a varied setting must leave to the other columns.
+OWN_COLUMNS = ("rank", "index", "iqm", "low", "high", "skipped_updates")
+_SHOWN = 20
+_LATE = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Standings:
+    """`ranking` is as `SweepResult.ranking` gives it. `best` is a setting and one of its seeds."""
+
+    title: str
+    ranking: list[dict[str, Any]]
+    best: tuple[int, int]
+
+
+def of(result: SweepResult, judge: Judge) -> Standings:
+    """By late training return, or, since that is always 0 in a zero-sum game, by play."""
+    if judge.opponent is None:
+        title, metric, metrics = "late training return", "episode_return", result.metrics
+    else:
+        returns = np.empty((*result.states.iteration.shape, 1))
+        with status("playing the opponent"):
+            for run in np.ndindex(returns.shape[:2]):
+                returns[run] = judge.play(result.member(*run))["episode_return"].mean()
+        title, metric, metrics = "return against the opponent", "return", {"return": returns}
+    ranking = rank(metrics, metric, _LATE)
+    first = ranking[0]["index"]
+    # Each seed of the best setting is ranked as if it were a setting.
+    seeds = rank({name: x[first][:, None] for name, x in metrics.items()}, metric, _LATE)
+    return Standings(title, ranking, (first, seeds[0]["index"]))
+
+
+def columns(ranking: list[dict[str, Any]], points: list[Settings], skips: np.ndarray) -> Columns:
+    order = [entry["index"] for entry in ranking]
+    table = {"rank": 1 + np.arange(len(order)), "index": np.array(order)}
+    table |= {name: np.array([points[i][name] for i in order], float) for name in points[0]}
+    for name in ("iqm", "low", "high"):
+        table[name] = np.array([entry[name] for entry in ranking], np.float32)
+    return table | {"skipped_updates": skips.sum(axis=(1, 2))[order]}
+
+
+def show(table: Columns) -> None:
+    shown = {name: x for name, x in table.items() if name != "index"}
+    if not shown["skipped_updates"].any():
+        del shown["skipped_updates"]
+    texts = [[name, *(f"{x:.5g}" for x in values[:_SHOWN])] for name, values in shown.items()]
+    widths = [max(map(len, column)) for column in texts]
+    for row in zip(*texts, strict=True):
+        print("  ".join(text.rjust(width) for text, width in zip(row, widths, strict=True)))
+    if (rest := len(table["rank"]) - _SHOWN) > 0:
+        print(f"and {rest} more in {files.RANKING}")

@@ -1,0 +1,118 @@
+"""What processes tell each other in order to write, or read, one file."""
+
+import collections
+import json
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from rljax._storage.tensorfile import as_bytes, checksum
+
+# The most that passes through a device at once, on its way from one host to another.
+BLOCK_BYTES = 2**24
+# The start and the stop, on each axis, of a shard.
+Box = tuple[tuple[int, int], ...]
+
+
+def together(work: Callable[[], Any]) -> list[Any]:
+    """Every process's result of `work`, through JSON. If one fails, all raise."""
+    if jax.process_count() == 1:
+        return [work()]
+    try:
+        result = work()
+    except Exception as error:
+        # Or the other processes would wait for ever.
+        _exchange({"error": str(error), "of_disk": isinstance(error, OSError)})
+        raise
+    reports = _exchange({"result": result})
+    for index, report in enumerate(reports):
+        if "error" in report:
+            kind = OSError if report["of_disk"] else ValueError
+            raise kind(f"process {index} failed: {report['error']}")
+    return [report["result"] for report in reports]
+
+
+def shared_checksums(array: jax.Array | np.ndarray) -> dict[str, str]:
+    """The checksum of each part of `array` that this process and another both hold."""
+    if not is_global(array):
+        return {"whole": checksum(as_bytes(to_host(array, [jax.process_index()])))}
+    holders = _holders(array)
+    shards = _own_shards(array).items()
+    return {str(box): checksum(as_bytes(_fetch(x))) for box, x in shards if len(holders[box]) > 1}
+
+
+def is_global(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not array.is_fully_addressable
+
+
+def to_host(array: Any, receivers: Collection[int]) -> np.ndarray:
+    """Joins the shards in the memory of each receiving process; the others get an empty array."""
+    if not isinstance(array, jax.Array):
+        return array
+    me, own = jax.process_index(), _own_shards(array)
+    whole = np.empty(array.shape if me in receivers else 0, array.dtype)
+    to_send = collections.defaultdict(list)
+    for box, holders in _holders(array).items():
+        if is_global(array) and not holders.issuperset(receivers):
+            to_send[min(holders)].append(box)
+        elif me in receivers:
+            whole[_index(box)] = _fetch(own[box])
+    for sender, boxes in sorted(to_send.items()):
+        shape = len(boxes), *(stop - start for start, stop in boxes[0])
+        if me == sender:
+            shards = np.stack([_fetch(own[box]) for box in boxes])
+        else:
+            shards = np.empty(shape, array.dtype)
+        _broadcast(as_bytes(shards), me == sender)
+        for box, shard in zip(boxes, shards, strict=True) if me in receivers else ():
+            whole[_index(box)] = shard
+    return whole
+
+
+def _holders(array: jax.Array) -> dict[Box, set[int]]:
+    """The processes that hold each shard."""
+    holders = collections.defaultdict(set)
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        holders[_box(index, array.shape)].add(device.process_index)
+    return dict(sorted(holders.items()))
+
+
+def _own_shards(array: jax.Array) -> dict[Box, jax.Array]:
+    return {_box(shard.index, array.shape): shard.data for shard in array.addressable_shards}
+
+
+def _box(index: Any, shape: tuple[int, ...]) -> Box:
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+
+
+def _index(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in box)
+
+
+def _fetch(shard: jax.Array) -> np.ndarray:
+    # JAX keeps an array's host copy for as long as the array lives, so fetch a passing twin.
+    return np.asarray(jax.device_put(shard, may_alias=False))
+
+
+def _broadcast(data: np.ndarray, is_sender: bool) -> None:
+    """Fills `data` with the sender's bytes."""
+    for start in range(0, len(data), BLOCK_BYTES):
+        block = data[start : start + BLOCK_BYTES]
+        received = multihost_utils.broadcast_one_to_all(_padded(block, len(block)), is_sender)
+        block[:] = received[: len(block)]
+
+
+def _exchange(message: Any) -> list[Any]:
+    data = np.frombuffer(json.dumps(message).encode(), np.uint8)
+    sizes = multihost_utils.process_allgather(np.int32(len(data)))
+    rows = multihost_utils.process_allgather(_padded(data, sizes.max()))
+    return [json.loads(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)]
+
+
+def _padded(data: np.ndarray, size: int) -> np.ndarray:
+    """To a power of two, of at least `size`, since each new length compiles."""
+    return np.pad(data, (0, 2 ** math.ceil(math.log2(max(size, 4096))) - len(data)))

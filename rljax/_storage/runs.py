@@ -1,0 +1,128 @@
+"""From a run's settings to the library's objects, and from its folder to its state."""
+
+import itertools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from rljax import envs
+from rljax._algorithms.algorithm import Algorithm
+from rljax._algorithms.schedules import anneal
+from rljax._storage import folder as files
+from rljax._storage import settings as table
+from rljax._storage.checkpoint import load
+from rljax._storage.files import PathLike
+from rljax._storage.settings import Settings
+from rljax._training.state import TrainState
+from rljax._training.trainer import Trainer
+from rljax.envs._make import make_as_of
+from rljax.envs._protocol import Env, HostEnv
+
+_OF_TRAINER = ("num_envs", "rollout_length", "normalize_obs", "normalize_rewards", "reward_clip")
+# A field that the run adapts, by the setting that makes it do so.
+_ADAPTED_UNDER = {"kl_coef": "kl_coef_target", "learning_rate": "desired_kl"}
+
+
+def load_run(folder: PathLike) -> tuple[Trainer, TrainState]:
+    """Host-only: the trainer and the last state of a folder that `rljax train` wrote.
+
+    For a folder of `rljax sweep`, the state is the best run of the best setting. The trainer is
+    for one device, however many the run had. It runs no code from the folder.
+
+    Example:
+        >>> import rljax
+        >>> rljax.load_run("runs/nowhere")
+        Traceback (most recent call last):
+        FileNotFoundError: runs/nowhere is not a run folder: there is no such folder
+    """
+    return open_run(files.local(folder))[1:]
+
+
+def open_run(folder: Path, best: bool = False) -> tuple[Settings, Trainer, TrainState]:
+    """With `best`, the state is that of the run's best evaluation. A sweep has no other."""
+    command, settings = files.read_config(folder)
+    path = files.weights_file(folder, command, settings, best)
+    with files.blame_config(folder):
+        trainer = make_trainer(make_env(settings), settings)
+        fields, options = grid(settings)[0]
+        (algorithm,) = make_algorithms([settings | fields])
+        like = blank_state(trainer, algorithm, options)
+    state = load(path, like=like)
+    is_latest = path.name == files.CHECKPOINT
+    return settings, trainer, with_settings(state, algorithm, settings) if is_latest else state
+
+
+def blank_state(trainer: Trainer, algorithm: Algorithm, options: Settings) -> TrainState:
+    """A state's shapes, to load into, without the time that drawing its weights would take."""
+    more = {"env_params": options} if options else {}
+    return jax.eval_shape(lambda: trainer.init(jax.random.key(0), algorithm, **more))
+
+
+def with_settings(state: TrainState, algorithm: Algorithm, settings: Settings) -> TrainState:
+    """The settings' hyperparameters win over the checkpoint's, but for those that adapt."""
+    kept = {name: getattr(state.algorithm, name) for name in adapted_fields(settings)}
+    return state.replace(algorithm=algorithm.replace(**kept) if kept else algorithm)
+
+
+def adapted_fields(settings: Settings) -> list[str]:
+    return [name for name, under in _ADAPTED_UNDER.items() if settings.get(under) is not None]
+
+
+def grid(settings: Settings) -> list[tuple[Settings, Settings]]:
+    """The algorithm's fields and the environment's options that vary, for each setting."""
+    fields = {name: settings[name] for name in settings.get("swept_fields", ())}
+    return list(itertools.product(_points(fields), _points(settings.get("swept_options", {}))))
+
+
+def make_env(settings: Settings) -> Env | HostEnv:
+    if settings["first_version"] == 1:
+        return make_as_of(1, settings["env"], **settings["env_option"])
+    return envs.make(settings["env"], **settings["env_option"])
+
+
+def make_algorithms(runs: list[Settings]) -> list[Algorithm]:
+    """One algorithm a run. An option that has no effect in any of them is refused."""
+    algorithms, complaints = [], []
+    for settings in runs:
+        fields = {name: settings[name] for name in table.FIELDS[settings["algorithm"]]}
+        rate = fields["learning_rate"]
+        if settings["anneal_steps"] is not None and rate is not None:
+            end = rate * settings["anneal_to"]
+            fields["learning_rate"] = anneal(rate, end, anneal_iterations(settings))
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            algorithms.append(table.ALGORITHMS[settings["algorithm"]](**fields))
+        complaints.append({str(warning.message) for warning in caught})
+    if always := set.intersection(*complaints):
+        raise ValueError("; ".join(sorted(always)))
+    return algorithms
+
+
+def make_trainer(env: Env | HostEnv, settings: Settings, num_devices: int = 1) -> Trainer:
+    options = {name: settings[name] for name in table.NETWORK if name in settings}
+    options["activation"] = table.ACTIVATIONS[options["activation"]]
+    options["critic"] = has_critic(settings)
+    network = table.NETWORKS[options.pop("network")](env.action_space, **options)
+    if num_devices > jax.local_device_count():
+        raise ValueError(f"--devices is {num_devices}, and there are {jax.local_device_count()}")
+    devices = np.array(jax.local_devices()[:num_devices])
+    mesh = jax.sharding.Mesh(devices, ("devices",)) if num_devices > 1 else None
+    return Trainer(env, network, mesh=mesh, **{name: settings[name] for name in _OF_TRAINER})
+
+
+def batch_size(settings: Settings) -> int:
+    return settings["num_envs"] * settings["rollout_length"]
+
+
+def anneal_iterations(settings: Settings) -> int:
+    return max(settings["anneal_steps"] // batch_size(settings), 1)
+
+
+def has_critic(settings: Settings) -> bool:
+    return settings.get("baseline", "critic") == "critic"
+
+
+def _points(axes: dict[str, list[Any]]) -> list[Settings]:
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

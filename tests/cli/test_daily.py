@@ -1,0 +1,101 @@
+"""Options of the task, old weights, several devices and the best checkpoint."""
+
+import json
+import os
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import rljax
+from tests.cli.tiny import BATCH, STEPS, TRAIN, contents, outcome, read_csv, read_json, tensors
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
+EVERY = ("--eval-every", 300)
+
+
+def test_load_run_gives_what_resume_goes_on_from(cli, finished, run):
+    trainer, state = rljax.load_run(str(finished))
+    cli("train", "--resume", run, "--steps", STEPS + BATCH)
+    state, _ = trainer.run(state, 1)
+    jax.tree.map(np.testing.assert_array_equal, state.params, rljax.load_run(run)[1].params)
+
+
+def test_evaluating_and_resuming_draw_no_weights(cli, run, monkeypatch):
+    init, kinds = rljax.Trainer.init, []
+
+    def watched(*args):
+        kinds.append(type((state := init(*args)).iteration))
+        return state
+
+    monkeypatch.setattr(rljax.Trainer, "init", watched)
+    cli("evaluate", run), cli("train", "--resume", run, "--steps", STEPS + BATCH)
+    assert [issubclass(kind, jax.core.Tracer) for kind in kinds] == [True, True]
+
+
+def test_init_from_takes_weights_and_statistics_and_nothing_else(cli, refused, finished, tmp_path):
+    argv = "--seed", 1, "--steps", BATCH, "--learning-rate", 0, "--out", "frozen"
+    cli(*TRAIN, "--init-from", finished, *argv)
+    before, after = tensors(finished), tensors(tmp_path / "frozen")
+    for name in before:
+        if name.startswith("params/"):
+            np.testing.assert_array_equal(after[name], before[name])
+    assert (after["iteration"], after["opt_state/0/count"]) == (1, 4)
+    assert after["obs_stats/count/low"] == STEPS + BATCH
+    # A run that was killed before its first save fetches the weights again.
+    (tmp_path / "killed").mkdir()
+    shutil.copy("frozen/config.json", "killed")
+    cli("train", "--resume", "killed")
+    assert outcome(tmp_path / "killed") == outcome(tmp_path / "frozen")
+    start = *TRAIN, "--init-from", finished
+    refused(
+        r"--init-from.*'params/actor/.*\(8,\) in the file and \(9,\)", *start, "--hidden-sizes", 9
+    )
+    refused("trained with --activation tanh", *start, "--activation", "relu")
+
+
+def test_eval_every_keeps_the_best_and_leaves_training_alone(cli, refused, finished, tmp_path):
+    cli(*TRAIN, *EVERY, "--out", tmp_path)
+    assert outcome(tmp_path) == outcome(finished)
+    rows = read_csv(tmp_path / "evaluations.csv")
+    assert [row["steps"] for row in rows] == [384, 640, 1024, 1280, 1536]
+    best = max(rows, key=lambda row: row["eval_return_mean"])
+    result = json.loads(cli("evaluate", tmp_path, "--best", "--json").out)
+    assert all(result[name] == best[name] for name in ("steps", "eval_return_mean"))
+    refused("no best.safetensors.*--eval-every", "evaluate", finished, "--best")
+
+
+def test_evaluations_resume_from_every_moment(cli, tmp_path, monkeypatch):
+    folder, copies, replace = tmp_path / "run", [], os.replace
+
+    def copying(*args):
+        replace(*args)
+        copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", copying)
+        cli(*TRAIN, *EVERY, "--steps", 6 * BATCH, "--out", folder)
+    for copy in copies:
+        cli("train", "--resume", copy)
+        for name in ("evaluations.csv", "best.safetensors", "checkpoint.safetensors"):
+            assert contents(copy)[name] == contents(folder)[name]
+
+
+def test_eval_episodes_hold_for_the_summary_and_for_evaluate(cli, tmp_path):
+    cli(*TRAIN, "--eval-episodes", 3, "--out", tmp_path)
+    result = json.loads(cli("evaluate", tmp_path, "--json").out)
+    assert result["eval_episodes"] == 3
+    assert result.items() <= read_json(tmp_path / "summary.json").items()
+
+
+def test_an_option_is_stored_and_several_devices_resume_bit_for_bit(cli, refused, tmp_path):
+    argv = *TRAIN, "--env-option", "max_episode_steps=5", "--devices", "all"
+    cli(*argv, "--out", "whole")
+    cli(*argv, "--steps", BATCH, "--out", "parts")
+    cli("train", "--resume", "parts", "--steps", STEPS)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+    state = cli.last_trainer.init(jax.random.key(0), rljax.PPO())
+    assert len(state.actors.obs.devices()) == 4
+    assert json.loads(cli("evaluate", "parts", "--json").out)["eval_return_mean"] == 5
+    refused("cannot change --env-option", "train", "--resume", "parts", "--env-option", "gravity=1")
