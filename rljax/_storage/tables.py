@@ -60,7 +60,7 @@ def read(
     """
     wanted = list(dict.fromkeys((*_FIRST, *sorted({"num_steps", *metrics}))))
     with _naming(path):
-        header, lines = _cells(path, [*wanted, *optional])
+        header, lines = _cells(path, {*wanted, *optional})
         later = [x for x in wanted if x not in header and migrations.is_new_metric(x, version)]
         names = [name for name in wanted if name not in later]
         names += [name for name in optional if name in header and name not in names]
@@ -144,11 +144,11 @@ def _names(cells: list[str], known: Collection[str]) -> list[str]:
     """Each cell as it is, unless it is a known name that an editor has spaced or capitalised."""
 
     def tidy(name: str) -> str:
-        # What follows `info/` is the environment's, and its case counts.
-        kind, slash, rest = " ".join(name.split()).partition("/")
-        return kind.lower() + slash + rest
+        return " ".join(name.split()).lower()
 
-    absent = {tidy(name): name for name in known if name not in cells} | {"": ""}
+    # An environment's own names may differ in nothing else, and are then not guessed at.
+    uses = collections.Counter(tidy(name) for name in known if name not in cells)
+    absent = {tidy(x): x for x in known if x not in cells and uses[tidy(x)] == 1} | {"": ""}
     return [cell if cell in known else absent.get(tidy(cell), cell) for cell in cells]
 
 

@@ -14,7 +14,7 @@ from rljax._storage.settings import NETWORK
 from tests.cli.tiny import TRAIN
 
 OF_TRAINER = (
-    *("env", "env_option", "first_version", "num_envs", "rollout_length", "baseline"),
+    *("env", "env_option", "num_envs", "rollout_length", "baseline"),
     *("normalize_obs", "normalize_rewards", "reward_clip"),
 )
 

@@ -89,6 +89,7 @@ def test_eval_episodes_hold_for_the_summary_and_for_evaluate(cli, tmp_path):
     assert result.items() <= read_json(tmp_path / "summary.json").items()
 
 
+@pytest.mark.slow
 def test_an_option_is_stored_and_several_devices_resume_bit_for_bit(cli, refused, tmp_path):
     argv = *TRAIN, "--env-option", "max_episode_steps=5", "--devices", "all"
     cli(*argv, "--out", "whole")

@@ -16,11 +16,15 @@ pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 @pytest.mark.parametrize("name", RUNS)
+def test_it_opens_whole(name):
+    assert_whole(rljax.load_run(FOLDER / name)[1], FOLDER / name / "checkpoint.safetensors")
+
+
+@pytest.mark.parametrize("name", ["host", pytest.param("recurrent", marks=pytest.mark.slow)])
 def test_it_evaluates_as_it_did_and_trains_on(cli, tmp_path, monkeypatch, name):
     versions, make = [], runs.make_as_of
     monkeypatch.setattr(runs, "make_as_of", lambda *args: versions.append(args[0]) or make(*args))
     old, folder = FOLDER / name, shutil.copytree(FOLDER / name, tmp_path / name)
-    assert_whole(rljax.load_run(old)[1], old / "checkpoint.safetensors")
     summary, result = (
         read_json(old / "summary.json"),
         json.loads(cli("evaluate", old, "--json").out),
@@ -39,7 +43,7 @@ def test_it_evaluates_as_it_did_and_trains_on(cli, tmp_path, monkeypatch, name):
     # Rewritten in today's format, it keeps its task and its clip.
     assert read_json(folder / "config.json")["reward_clip"] == 10
     cli("evaluate", folder)
-    assert versions == [1] * 4
+    assert versions == [1] * 3
 
 
 def test_a_gradient_limit_of_0_goes_on_as_no_limit(cli, tmp_path):

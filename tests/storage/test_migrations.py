@@ -67,11 +67,17 @@ def test_a_learner_state_takes_the_step_that_it_would_have():
 
 
 def test_a_sweep_loads_into_one_of_no_iterations(trainer):
-    result = rljax.load(FOLDER / "sweep.safetensors", like=released.sweep(trainer, 0))
+    like = jax.eval_shape(lambda: released.sweep(trainer, 0))
+    result = rljax.load(FOLDER / "sweep.safetensors", like=like)
     assert_whole(result, FOLDER / "sweep.safetensors")
     assert {x.shape for x in result.metrics.values()} == {(2, 2, 3)}
     returns = released.returns(trainer, result.member(1, 1))
     assert returns == pytest.approx(EXPECTED["sweep"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_on(trainer):
+    result = rljax.load(FOLDER / "sweep.safetensors", like=released.sweep(trainer, 0))
     assert_moments_go_on(result.states, result.run(1).states)
 
 
