@@ -5,8 +5,10 @@ from rljax.envs._check import check
 from rljax.envs._envpool import from_envpool
 from rljax.envs._gymnasium import from_gymnasium
 from rljax.envs._gymnax import from_gymnax
+from rljax.envs._jaxmarl import from_jaxmarl
 from rljax.envs._jumanji import from_jumanji
 from rljax.envs._make import make
+from rljax.envs._pgx import from_pgx
 from rljax.envs._protocol import Env, TimeStep
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "from_envpool",
     "from_gymnasium",
     "from_gymnax",
+    "from_jaxmarl",
     "from_jumanji",
+    "from_pgx",
     "make",
 ]

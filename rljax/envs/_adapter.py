@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax._core.records import PyTree
-from rljax._core.spaces import Box
+from rljax._core.spaces import Box, Discrete
 from rljax._core.trees import is_key
 from rljax.envs._protocol import TimeStep
 from rljax.envs._spaces import feature_dtype
@@ -27,6 +27,8 @@ class Adapter(abc.ABC):
     """An `Env` that evens out the types of a library's `_reset` and `_step`."""
 
     action_space: PyTree
+    # `(A,)` where `A` agents act at once.
+    _agent_axis: tuple[int, ...] = ()
 
     @abc.abstractmethod
     def _reset(self, key: jax.Array) -> tuple[PyTree, PyTree]: ...
@@ -59,7 +61,7 @@ class Adapter(abc.ABC):
         def widest() -> PyTree:
             key = jax.random.key(0)
             start = self._reset(key)[0]
-            zeros = jax.tree.map(_zeros_for, self.action_space)
+            zeros = zero_action(self.action_space, self._agent_axis)
             after = self._step(key, jax.tree.map(jnp.asarray, start), zeros)[0]
             return jax.tree.map(lambda x, y: jnp.where(True, x, y), start, after)
 
@@ -115,8 +117,15 @@ def _typed(key: jax.Array) -> jax.Array:
     return key if is_key(key) else jax.random.wrap_key_data(key)
 
 
-def _zeros_for(part: Any) -> jax.Array:
-    return jnp.zeros(part.shape, jnp.float32) if isinstance(part, Box) else jnp.zeros((), jnp.int32)
+def zero_action(space: PyTree, leading: tuple[int, ...]) -> PyTree:
+    """An action of zeros, with the axes `leading` in front."""
+
+    def zeros(part: Box | Discrete) -> jax.Array:
+        if isinstance(part, Box):
+            return jnp.zeros((*leading, *part.shape), jnp.float32)
+        return jnp.zeros(leading, jnp.int32)
+
+    return jax.tree.map(zeros, space)
 
 
 def _cast(like: jax.ShapeDtypeStruct, x: Any) -> Any:

@@ -11,9 +11,11 @@ import numpy as np
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, check_space
 from rljax._core.trees import is_key, same_structure
+from rljax.envs._adapter import zero_action
 from rljax.envs._protocol import HostEnv, TimeStep
 from rljax.envs._spaces import random_action
 
+Shape = tuple[int, ...]
 _NUM_STEPS = 200
 _NUM_COPIES = 2
 _FIRST_OF_RESET = ". Does reset return (env_state, obs), in that order?"
@@ -23,7 +25,8 @@ def check(env: Any) -> None:
     """Raises a `ValueError` that says what is wrong with an environment, if anything. Host-only.
 
     It plays 200 random legal actions, twice, and looks at shapes, dtypes, flags, masks, finite
-    values and reproducibility; a pure environment must also work under `jit` and `vmap`.
+    values and reproducibility; a pure environment must also work under `jit` and `vmap`. If its
+    reward has shape `[A]`, every leaf of the observation must start with that axis of agents.
 
     Example:
         >>> import rljax
@@ -51,24 +54,67 @@ def _play_pure(env: Any) -> list[TimeStep]:
     reset = _compile(env.reset, "reset", "(env_state, obs)")
     step = _compile(env.step, "step", "(env_state, rljax.TimeStep(...))", _FIRST_OF_RESET)
     rng, keys = np.random.default_rng(0), iter(jax.random.split(jax.random.key(0), 2 * _NUM_STEPS))
-    history, ended = [], True
+    history, ended, agents = [], True, _agent_axis(env, *reset(jax.random.key(0)))
     for _ in range(_NUM_STEPS):
         if ended:
             start = env_state, obs = reset(next(keys))
-            _check_obs(env.action_space, obs, "reset's obs", acts=True)
-        arguments = next(keys), env_state, random_action(rng, env.action_space, obs)
+            _check_agents(env.action_space, obs, "reset's obs", agents, acts=True)
+        actions = [random_action(rng, env.action_space, view) for view in _views(obs, agents)]
+        action = jax.tree.map(lambda *x: np.stack(x), *actions) if agents else actions[0]
+        arguments = next(keys), env_state, action
         env_state, timestep = step(*arguments)
-        ended = _check_timestep(timestep)
+        ended = _check_timestep(timestep, agents)
         obs = timestep.obs
         _check_types("env_state", env_state, start[0], "reset")
         _check_types("obs", obs, start[1], "reset")
-        _check_obs(env.action_space, obs, "step's obs", acts=not ended)
+        _check_agents(env.action_space, obs, "step's obs", agents, acts=not ended)
         history.append(timestep)
     with _blame("reset or step fails under jax.vmap"):
         batch = jax.tree.map(lambda x: x[None], arguments)
         jax.eval_shape(jax.vmap(env.reset), batch[0])
         jax.eval_shape(jax.vmap(env.step), *batch)
     return history
+
+
+def _agent_axis(env: Any, env_state: PyTree, obs: PyTree) -> Shape:
+    """The reward's shape: `(A,)` for `A` agents, or else `()`.
+
+    To see a reward we must act, so we try one action, then one for each row of the observation.
+    """
+    for axis in dict.fromkeys([(), *(x.shape[:1] for x in jax.tree.leaves(obs))]):
+        # If no form of action works, the first real step will say why.
+        with contextlib.suppress(Exception):
+            arguments = jax.random.key(0), env_state, zero_action(env.action_space, axis)
+            shape = jax.eval_shape(lambda *x: env.step(*x), *arguments)[1].reward.shape
+            # A step that needs a row of actions has agents, whatever its reward says.
+            return shape if len(shape) == 1 else axis
+    return ()
+
+
+def _views(obs: PyTree, agents: Shape) -> list[PyTree]:
+    """Each agent's own observation."""
+    obs = jax.device_get(obs) if agents else obs
+    return [jax.tree.map(lambda x, i=i: x[*i, ...], obs) if i else obs for i in np.ndindex(agents)]
+
+
+def _check_agents(space: PyTree, obs: PyTree, name: str, agents: Shape, *, acts: bool) -> None:
+    if not agents:
+        return _check_obs(space, obs, name, acts=acts)
+    for path, x in jax.tree.leaves_with_path(obs):
+        _expect(
+            x.shape[:1] == agents,
+            f"reward must be a scalar, got {agents}. Or, with an agent for each reward, every leaf "
+            f"of obs must start with that axis, but {name}{jax.tree_util.keystr(path)} has shape "
+            f"{x.shape}.",
+        )
+    active = obs.get("active") if isinstance(obs, dict) else None
+    active = np.ones(agents, bool) if active is None else np.asarray(active)
+    _expect(
+        active.shape == agents, f"{name}['active'] must have shape {agents}, got {active.shape}."
+    )
+    _expect(np.isin(active, (0, 1)).all(), f"{name}['active'] must be true or false, got {active}.")
+    for i, view in enumerate(_views(obs, agents)):
+        _check_obs(space, view, f"agent {i}'s row of {name}", acts=acts and bool(active[i]))
 
 
 def _play_host(env: HostEnv) -> list[TimeStep]:
@@ -114,7 +160,7 @@ def _compile(
     return call
 
 
-def _check_timestep(timestep: Any) -> bool:
+def _check_timestep(timestep: Any, agents: Shape = ()) -> bool:
     """Returns whether the episode ended."""
     _expect(
         isinstance(timestep, TimeStep),
@@ -124,13 +170,18 @@ def _check_timestep(timestep: Any) -> bool:
     named = isinstance(info, dict) and all(isinstance(name, str) for name in info)
     _expect(named, "info must be None or a flat dict from names to scalars.")
     flags = {"terminated": timestep.terminated, "truncated": timestep.truncated}
-    scalars = {"reward": timestep.reward, **flags, **{f"info[{k!r}]": x for k, x in info.items()}}
+    shape = getattr(timestep.reward, "shape", type(timestep.reward).__name__)
+    expected = (
+        f"have shape {agents}, as the actions do" if agents else "be a scalar, or [A] for A agents"
+    )
+    _expect(shape == agents, f"reward must {expected}, got {shape}.")
+    scalars = {**flags, **{f"info[{k!r}]": x for k, x in info.items()}}
     for name, x in scalars.items():
         shape = getattr(x, "shape", type(x).__name__)
         _expect(shape == (), f"{name} must be a scalar, got {shape}.")
     for name, x in flags.items():
         _expect(float(x) in (0, 1), f"{name} must be true or false, got {x}.")
-    _expect(np.isfinite(timestep.reward), f"reward is {timestep.reward}.")
+    _expect(np.isfinite(timestep.reward).all(), f"reward is {timestep.reward}.")
     ended = any(flags.values())
     for name, x in info.items() if ended else ():
         _expect(np.isfinite(x), f"info[{name!r}] is {x} at an episode's last step.")

@@ -1,6 +1,8 @@
 """The built-in control tasks. Their parameters may be tracers."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import numpy as np
 
 from rljax._core.checks import check_range, is_traced
 from rljax._core.spaces import Box, Discrete
+from rljax.envs._params import check_params
 from rljax.envs._protocol import TimeStep
 
 Scalar = float | jax.Array
@@ -45,6 +48,11 @@ class CartPole:
 
     def __post_init__(self) -> None:
         _check_parameters(self)
+
+    def with_params(self, params: Mapping[str, Any]) -> "CartPole":
+        """This task with some of its options replaced."""
+        check_params("CartPole-v1", params, vars(self))
+        return dataclasses.replace(self, **params)
 
     def reset(self, key: jax.Array) -> tuple[State, jax.Array]:
         obs = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
@@ -92,6 +100,11 @@ class Pendulum:
     @property
     def action_space(self) -> Box:
         return Box(-self.max_torque, self.max_torque, (1,))
+
+    def with_params(self, params: Mapping[str, Any]) -> "Pendulum":
+        """This task with some of its options replaced."""
+        check_params("Pendulum-v1", params, vars(self), bounds=["max_torque"])
+        return dataclasses.replace(self, **params)
 
     def reset(self, key: jax.Array) -> tuple[State, jax.Array]:
         start = jax.random.uniform(key, (2,), jnp.float32, -1.0, 1.0) * np.array([np.pi, 1], "f")

@@ -39,7 +39,7 @@ def make(name: str, /, **options: Any) -> HostEnv:
     return build(name, options, DirectSimulator)
 
 
-def build(name: str, options: dict[str, Any], simulator: type[VectorSimulator]) -> HostEnv:
+def build(name: str, options: dict[str, Any], simulator: type[VectorSimulator]) -> VectorEnv:
     """As `make`, with the class that steps the copies."""
     gymnasium = library_with(name)
     spec, options = gymnasium.registry[name], {"disable_env_checker": True, **options}

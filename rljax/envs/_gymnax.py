@@ -1,15 +1,20 @@
 """gymnax's environments."""
 
+import copy
 import dataclasses
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from rljax._core.checks import as_array, check_range
 from rljax._core.records import PyTree
+from rljax._core.trees import is_float
 from rljax.envs._adapter import Adapter, features, foreign_code, layers, overrides
 from rljax.envs._lookup import check_name, check_options, require
+from rljax.envs._params import check_params
 from rljax.envs._protocol import Env, TimeStep
 from rljax.envs._spaces import action_decoder, observation_encoder
 
@@ -73,6 +78,22 @@ class _Gymnax(Adapter):
         except NotImplementedError:
             self._encode = features
 
+    def with_params(self, params: Mapping[str, Any]) -> "_Gymnax":
+        """This task with some of its real-valued parameters, or its time limit, replaced."""
+        reader = _Reader(self._params)
+        self._env.action_space(reader)
+        check_params(self._env.name, params, _real_fields(self._params), bounds=reader.names)
+        for name, value in params.items():
+            shape, expected = as_array(name, value).shape, jnp.shape(getattr(self._params, name))
+            if shape != expected:
+                raise ValueError(f"{name} must have shape {expected}, got {shape}")
+            check_range(name, value)
+        other = copy.copy(self)
+        other._env, other._params = _with_gradients(self._env), self._params.replace(**params)
+        # Shared, so that the task is not traced once more to find them.
+        other._state_types = self._state_types
+        return other
+
     def _reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         obs, state = (self._env.reset if self._wrapped else self._env.reset_env)(key, self._params)
         return state, self._encode(obs)
@@ -93,3 +114,36 @@ class _Gymnax(Adapter):
             truncated=truncated,
             info={name: x for name, x in info.items() if name not in _BOOKKEEPING},
         )
+
+
+class _Reader:
+    """Stands in for a task's parameters, and notes which of them are read."""
+
+    def __init__(self, params: Any) -> None:
+        self._params, self.names = params, set[str]()
+
+    def __getattr__(self, name: str) -> Any:
+        self.names.add(name)
+        return getattr(self._params, name)
+
+
+def _real_fields(params: Any) -> list[str]:
+    """Whole numbers may index or count, so of those only the time limit can vary."""
+
+    def is_real(field: dataclasses.Field) -> bool:
+        value = getattr(params, field.name)
+        real = isinstance(value, float) or (hasattr(value, "dtype") and is_float(value))
+        return real or field.type in (float, "float") or field.name == "max_steps_in_episode"
+
+    fields = dataclasses.fields(params)
+    return [x.name for x in fields if x.metadata.get("pytree_node", True) and is_real(x)]
+
+
+def _with_gradients(env: Any) -> Any:
+    """gymnax stops gradients at each step, unless the task can be asked not to."""
+    if "_env" not in vars(env):
+        return env.with_transition_gradients() if env.supports_transition_gradients else env
+    # A wrapper would forward the request, and return the task without itself.
+    wrapper = object.__new__(type(env))
+    vars(wrapper).update(vars(env), _env=_with_gradients(env._env))
+    return wrapper

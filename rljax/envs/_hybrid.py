@@ -1,12 +1,14 @@
 """The built-in task with hybrid, masked actions."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from rljax._core.spaces import Box, Discrete
+from rljax.envs._params import check_params
 from rljax.envs._protocol import TimeStep
 
 _NUM_STEPS = 9
@@ -32,6 +34,11 @@ class Hybrid:
     @property
     def action_space(self) -> dict[str, Discrete | Box]:
         return {"aim": Box(-1.0, 1.0, (1,)), "buyer": Discrete(3), "item": Discrete(4)}
+
+    def with_params(self, params: Mapping[str, Any]) -> "Hybrid":
+        """This task, which has no parameters."""
+        check_params("Hybrid-v0", params, ())
+        return self
 
     def reset(self, key: jax.Array) -> tuple[State, State]:
         obs = _draw(key, jnp.zeros((), jnp.int32))

@@ -1,11 +1,24 @@
 """Environments by name."""
 
+import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from rljax._core.checks import check_choice
-from rljax.envs import _brax, _envpool, _gymnasium, _gymnax, _jumanji, _version1
+from rljax.envs import (
+    _brax,
+    _craftax,
+    _envpool,
+    _gymnasium,
+    _gymnax,
+    _jaxmarl,
+    _jumanji,
+    _pgx,
+    _playground,
+    _version1,
+)
 from rljax.envs._adapter import foreign_code
 from rljax.envs._classic import CartPole, Pendulum
 from rljax.envs._hybrid import Hybrid
@@ -14,20 +27,25 @@ from rljax.envs._lookup import check_options, nearest
 _BUILT_IN = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum, "Hybrid-v0": Hybrid}
 _LIBRARIES: dict[str, Callable[..., Any]] = {
     "brax": _brax.make,
+    "craftax": _craftax.make,
     "envpool": _envpool.make,
     "gymnasium": _gymnasium.make,
     "gymnax": _gymnax.make,
+    "jaxmarl": _jaxmarl.make,
     "jumanji": _jumanji.make,
+    "pgx": _pgx.make,
+    "playground": _playground.make,
 }
 
 
 def make(name: str, /, **options: Any) -> Any:
     """Builds a built-in task, or with a name of the form `"library:task"` another library's.
 
-    The built-in tasks are `"CartPole-v1"`, `"Pendulum-v1"` and `"Hybrid-v0"`. `gymnax:`, `brax:`
-    and `jumanji:` also give a pure `Env`; `gymnasium:` and `envpool:` give a host environment,
-    which only `Trainer` takes. The options are the task's own. A name is only ever looked up among
-    registered tasks, so it is safe to read one from a file.
+    The built-in tasks are `"CartPole-v1"`, `"Pendulum-v1"` and `"Hybrid-v0"`. `gymnax:`, `brax:`,
+    `playground:`, `jumanji:` and `craftax:` also give a pure `Env`, and `jaxmarl:` and `pgx:` one
+    of several agents. `gymnasium:` and `envpool:` give a host environment, which only `Trainer`
+    takes. The options are the task's own. A name is only ever looked up among registered tasks, so
+    it is safe to read one from a file.
 
     Example:
         >>> import jax, rljax
@@ -58,7 +76,8 @@ def make_as_of(version: int, name: str, /, **options: Any) -> Any:
         )
     libraries = _LIBRARIES | (_version1.LIBRARIES if version == 1 else {})
     try:
-        with foreign_code():
+        # Several libraries print as they build a task, and stdout may be carrying JSON.
+        with foreign_code(), contextlib.redirect_stdout(sys.stderr):
             return libraries[library](rest, **options)
     except TypeError as error:
         # Constructors pass `**kwargs` along, so only the call itself shows what they take.

@@ -32,6 +32,9 @@ class TimeStep(Record):
 class Env(Protocol):
     """One pure environment. It never resets itself: the trainer batches and resets it.
 
+    It may also have `with_params(params)`, which returns the same task under other numbers, with
+    the same `action_space`. The trainer calls that with tracers, and only if given `env_params`.
+
     Example:
         >>> import jax.numpy as jnp, rljax
         >>> class Coin:

@@ -119,7 +119,9 @@ def _branches(space: Any) -> tuple[np.ndarray, np.ndarray]:
     if kind(space) == "MultiBinary":
         sizes = np.full(space.shape, 2).ravel()
     else:
-        sizes = np.ravel(space.n if kind(space) == "Discrete" else space.nvec).astype(int)
+        # JaxMARL has a name of its own for a MultiDiscrete's sizes.
+        name = next(name for name in ("n", "nvec", "num_categories") if hasattr(space, name))
+        sizes = np.ravel(getattr(space, name)).astype(int)
     return sizes, np.zeros_like(sizes) + np.ravel(getattr(space, "start", 0))
 
 

@@ -103,3 +103,43 @@ def test_faults_in_the_interface():
 def test_faults_on_the_host(reward, message):
     with pytest.raises(ValueError, match=message):
         rljax.envs.check(host(lambda i: gymnasium.wrappers.TransformReward(Counter(), reward)))
+
+
+class Team:
+    """Three agents, of whom the last is out and has no legal action."""
+
+    action_space = rljax.Discrete(2)
+
+    def __init__(self, reward=lambda r: r, **obs):
+        mask = jnp.array([[True, False], [False, True], [False, False]])
+        self.obs = {"x": jnp.ones((3, 4)), "action_mask": mask, "active": jnp.arange(3) < 2} | obs
+        self.reward = reward
+
+    def reset(self, key):
+        return (), self.obs
+
+    def step(self, key, state, action):
+        # Infinite unless each active agent has obeyed its own mask.
+        reward = jnp.ones(3) / ((action[0] == 0) & (action[1] == 1))
+        step = rljax.TimeStep(obs=self.obs, reward=reward, terminated=False, truncated=False)
+        return (), step.replace(reward=self.reward(reward))
+
+
+def test_several_agents_pass():
+    assert rljax.envs.check(Team()) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"reward": jnp.sum}, r"reward must have shape \(3,\), as the actions do, got \(\)"),
+        ({"reward": lambda r: r[:, None]}, r"reward must have shape \(3,\).* got \(3, 1\)"),
+        ({"reward": lambda r: r[:2]}, r"got \(2,\)\. .*every leaf of obs must start with"),
+        ({"x": jnp.ones((4, 3))}, r"obs\['x'\] has shape \(4, 3\)"),
+        ({"active": jnp.ones((3, 1), bool)}, r"\['active'\] must have shape \(3,\)"),
+        ({"active": jnp.ones(3, bool)}, "allows no action"),
+    ],
+)
+def test_faults_with_several_agents(changes, message):
+    with pytest.raises(ValueError, match=message):
+        rljax.envs.check(Team(**changes))

@@ -51,9 +51,22 @@ def test_an_unknown_option_is_refused_by_name():
         rljax.envs.make("Hybrid-v0", name=1.0)
 
 
-@pytest.mark.parametrize("package", ["brax", "envpool", "gymnasium", "gymnax", "jumanji"])
+@pytest.mark.parametrize(
+    "package",
+    [
+        "brax",
+        "craftax",
+        "envpool",
+        "gymnasium",
+        "gymnax",
+        "jaxmarl",
+        "jumanji",
+        "pgx",
+        "playground",
+    ],
+)
 def test_a_missing_package_gives_the_line_that_installs_it(package, monkeypatch):
-    for module in (package, f"{package}.envs"):
+    for module in (package, f"{package}.envs", "craftax.craftax_env", "mujoco_playground"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=f'pip install "?{package}'):
         rljax.envs.make(f"{package}:anything")

@@ -1,0 +1,270 @@
+"""JaxMARL's environments, with their dicts by agent name as arrays `[A, ...]`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rljax._core.checks import check_choice
+from rljax._core.records import PyTree
+from rljax._core.spaces import Discrete
+from rljax._core.trees import select
+from rljax.envs._adapter import Adapter, foreign_code, layers, without_outer, zero_action
+from rljax.envs._lookup import check_name, check_options, nearest, require
+from rljax.envs._padding import shared_action_space, stack_padded
+from rljax.envs._protocol import Env, TimeStep
+from rljax.envs._spaces import action_decoder
+
+# These only add up returns, which the trainer does, and they do it in a `step` that resets.
+_LOG_WRAPPERS = [
+    f"jaxmarl.wrappers.baselines.{task}LogWrapper" for task in ("", "MPE", "SMAX", "OvercookedV2")
+]
+# MPE takes these through `**kwargs`, and passes over any other name without a word.
+_MPE_OPTIONS = (
+    *("accel", "c_noise", "collide", "contact_force", "contact_margin", "damping", "mass"),
+    *("max_speed", "moveable", "rad", "silent", "u_noise"),
+)
+_MABRAX = ("ant_4x2", "halfcheetah_6x1", "hopper_3x1", "humanoid_9|8", "walker2d_2x3")
+
+
+def from_jaxmarl(env: Any, world_state: bool = False) -> Env:
+    """Adapts a JaxMARL environment of `A` agents, in the order of `env.agents`.
+
+    The reward is `[A]`. The observation holds `"observation"` `[A, ...]` as float32,
+    `"action_mask"` `[A, n]` (`None` unless the actions are `Discrete`) and `"active"` `[A]`, which
+    is false for an agent that is done or must wait. `world_state=True` adds `"world_state"`
+    `[A, S]`, for a critic: the task's own, or else all observations joined. Shorter observation
+    vectors are padded with zeros, and fewer discrete actions with masked ones.
+
+    Example:
+        >>> import jaxmarl, rljax  # doctest: +SKIP
+        >>> task = jaxmarl.make("MPE_simple_spread_v3")  # doctest: +SKIP
+        >>> rljax.envs.from_jaxmarl(task).action_space  # doctest: +SKIP
+        Discrete(n=5)
+    """
+    if not (hasattr(env, "agents") and hasattr(env, "step_env")):
+        raise TypeError(f"env must be a JaxMARL environment, got {env!r}")
+    check_choice("world_state", world_state, (False, True))
+    chain = without_outer(layers(env, "_env"), _LOG_WRAPPERS)
+    _refuse_inner_resets(chain)
+    families = {cls.__name__ for cls in type(chain[-1]).__mro__} & _FAMILIES.keys()
+    with foreign_code():
+        return (_FAMILIES[families.pop()] if families else _JaxMARL)(chain[0], world_state)
+
+
+def make(name: str, /, world_state: bool = False, **options: Any) -> Env:
+    """A registered task; the other options go to its constructor.
+
+    SMAX's `scenario` and Overcooked's `layout` may be names.
+    """
+    jaxmarl = require("jaxmarl", "jaxmarl")
+    check_name("jaxmarl", name, jaxmarl.registered_envs)
+    if name.endswith("SMAX"):
+        scenarios = require("jaxmarl.environments.smax.smax_env", "jaxmarl").MAP_NAME_TO_SCENARIO
+        options = _look_up(options, "scenario", scenarios)
+    if name == "overcooked":
+        options = _look_up(options, "layout", jaxmarl.environments.overcooked_layouts)
+    if name in _MABRAX:
+        options = {"auto_reset": False} | options
+    if name.startswith("MPE"):
+        options |= {key: jnp.asarray(options[key]) for key in options.keys() & set(_MPE_OPTIONS)}
+    env = jaxmarl.make(name, **options)
+    if name.startswith("MPE"):
+        named = {key for cls in type(env).__mro__[:-1] for key in inspect.signature(cls).parameters}
+        check_options(
+            f"jaxmarl:{name}", options, {*named, *_MPE_OPTIONS, "world_state"} - {"kwargs"}
+        )
+    return from_jaxmarl(env, world_state)
+
+
+def _look_up(options: dict[str, Any], option: str, known: Mapping[str, Any]) -> dict[str, Any]:
+    name = options.get(option)
+    if not isinstance(name, str):
+        return options
+    if name not in known:
+        raise ValueError(
+            f"Unknown {option} {name!r}.{nearest(name, known)} There are: {', '.join(known)}."
+        )
+    return options | {option: known[name]}
+
+
+def _refuse_inner_resets(chain: list[Any]) -> None:
+    for layer in chain:
+        owner = next((cls for cls in type(layer).__mro__ if "step" in vars(cls)), None)
+        if owner is not None and "step_env" not in vars(owner):
+            raise ValueError(
+                f"env has a {owner.__name__} whose work is in `step`, which resets and so loses "
+                "each episode's final observation. Do that work in `step_env`, or leave it out."
+            )
+    if getattr(chain[-1], "auto_reset", False):
+        raise ValueError(
+            "env loses each episode's final observation; build it with auto_reset=False."
+        )
+
+
+class _JaxMARL(Adapter):
+    """Its state is the task's own, who is active, and an action for each one who is not."""
+
+    def __init__(self, env: Any, world_state: bool) -> None:
+        self._env, self._world_state = env, world_state
+        self._agents, self._agent_axis = list(env.agents), (len(env.agents),)
+        pairs = [action_decoder(env.action_space(agent), jnp) for agent in self._agents]
+        self._spaces = dict(zip(self._agents, (space for space, _ in pairs), strict=True))
+        self.action_space, self._decode = shared_action_space(self._spaces), pairs[0][1]
+        # Observations that cannot be padded are refused here, not at the first step.
+        jax.eval_shape(lambda: self._reset(jax.random.key(0)))
+
+    def _reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        obs, state = self._env.reset(key)
+        return self._observe(obs, state, jnp.zeros(self._agent_axis, bool))
+
+    def _step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        before, active, idle = state
+        action = self._decode(select(active, jax.tree.map(jnp.asarray, action), idle))
+        actions = self._by_agent(jnp.unstack(action))
+        obs, after, rewards, dones, info = self._env.step_env(key, before, actions)
+        true_ends = self._true_ends(key, before, actions, after, dones)
+        terminated = true_ends["__all__"] & dones["__all__"]
+        # At a time limit the agents are still active, in the observation that is bootstrapped from.
+        done = jnp.array([true_ends.get(agent, terminated) for agent in self._agents], bool)
+        state, obs = self._observe(obs, after, done)
+        return state, TimeStep(
+            obs=obs,
+            reward=jnp.array([rewards[agent] for agent in self._agents]).reshape(self._agent_axis),
+            terminated=terminated,
+            truncated=dones["__all__"] & ~terminated,
+            info=self._info(after, info),
+        )
+
+    def _true_ends(
+        self, key: jax.Array, before: Any, actions: Any, after: Any, dones: Any
+    ) -> Mapping[Any, jax.Array]:
+        """`dones` without the time limit: those of the same step with the clock turned back."""
+        clock = "step" if hasattr(self._env, "max_steps") else "outer_t"
+        if not (hasattr(before, clock) and hasattr(before, "replace")):
+            return dones
+        early = before.replace(**{clock: jnp.full_like(getattr(before, clock), -1)})
+        # The compiler drops whatever of this second step the flags do not need.
+        return self._env.step_env(key, early, actions)[3]
+
+    def _by_agent(self, actions: tuple[jax.Array, ...]) -> Any:
+        return dict(zip(self._agents, actions, strict=True))
+
+    def _legal(self, state: Any) -> Mapping[Any, jax.Array] | None:
+        """Each agent's legal actions, if the task says."""
+        try:
+            return self._env.get_avail_actions(state)
+        except (AttributeError, NotImplementedError):
+            return None
+
+    def _waiting(self, state: Any) -> jax.Array:
+        """The agents `[A]` whose turn it is not."""
+        return jnp.zeros(self._agent_axis, bool)
+
+    def _info(self, state: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: jnp.mean(x) if getattr(x, "shape", None) == self._agent_axis else x
+            for name, x in info.items()
+            if name != "discount"
+        }
+
+    def _observe(self, obs: Any, state: Any, done: jax.Array) -> tuple[PyTree, PyTree]:
+        obs = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), obs)
+        if isinstance(obs, Mapping) and not obs.keys() >= set(self._agents):
+            raise ValueError(
+                f"{type(self._env).__name__}'s observation must have an entry for each of the "
+                f"agents {self._agents}, but has {list(obs)}."
+            )
+        views = {agent: obs[agent] for agent in self._agents}
+        active, mask = ~done & ~self._waiting(state), self._mask(state)
+        seen = {"observation": stack_padded(views), "action_mask": mask, "active": active}
+        if self._world_state:
+            own = isinstance(obs, Mapping) and "world_state" in obs
+            parts = jax.tree.leaves(obs["world_state"] if own else list(views.values()))
+            world = jnp.concatenate([x.ravel() for x in parts])
+            seen["world_state"] = jnp.broadcast_to(world, (*self._agent_axis, world.size))
+        idle = zero_action(self.action_space, self._agent_axis)
+        if mask is not None:
+            idle = mask.argmax(-1).astype(jnp.int32)
+        return (state, active, idle), seen
+
+    def _mask(self, state: Any) -> jax.Array | None:
+        if not isinstance(self.action_space, Discrete):
+            return None
+        sizes = np.array([space.n for space in self._spaces.values()])
+        if (legal := self._legal(state)) is None:
+            return jnp.asarray(np.arange(sizes.max()) < sizes[:, None])
+        for agent, space in self._spaces.items():
+            if jnp.shape(legal[agent]) != (space.n,):
+                raise ValueError(
+                    f"{agent}'s available actions have shape {jnp.shape(legal[agent])}, which does "
+                    f"not fit its actions {space}"
+                )
+        return stack_padded({agent: legal[agent] for agent in self._agents}) != 0
+
+
+class _SMAX(_JaxMARL):
+    def _true_ends(
+        self, key: jax.Array, before: Any, actions: Any, after: Any, dones: Any
+    ) -> Mapping[Any, jax.Array]:
+        allies, enemies = self._standing(after)
+        return {**dones, "__all__": ~(allies & enemies)}
+
+    def _info(self, state: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+        allies, enemies = self._standing(state)
+        return {**super()._info(state, info), "won": allies & ~enemies}
+
+    def _standing(self, state: Any) -> tuple[jax.Array, jax.Array]:
+        """Whether any ally is alive, and whether any enemy is."""
+        # Against scripted enemies, the battle's state lies beside that of their script.
+        alive = getattr(state, "state", state).unit_alive
+        return alive[: self._env.num_allies].any(), alive[self._env.num_allies :].any()
+
+
+class _Hanabi(_JaxMARL):
+    def _legal(self, state: Any) -> Mapping[Any, jax.Array]:
+        return self._env.get_legal_moves(state)
+
+    def _waiting(self, state: Any) -> jax.Array:
+        return jnp.arange(len(self._agents)) != state.seat_order[state.cur_player_idx.argmax()]
+
+
+class _SwitchRiddle(_JaxMARL):
+    def _waiting(self, state: Any) -> jax.Array:
+        return jnp.arange(len(self._agents)) != state.agent_in_room
+
+
+class _JaxNav(_JaxMARL):
+    def _legal(self, state: Any) -> None:
+        # Its get_avail_actions is a placeholder of two ones, whatever the actions are.
+        return None
+
+
+class _TwoPlayerStorm(_JaxMARL):
+    def _by_agent(self, actions: tuple[jax.Array, ...]) -> Any:
+        # It unpacks its actions, so it would play a dict's keys.
+        return actions
+
+
+class _MABrax(_JaxMARL):
+    def _true_ends(
+        self, key: jax.Array, before: Any, actions: Any, after: Any, dones: Any
+    ) -> Mapping[Any, jax.Array]:
+        return {"__all__": dones["__all__"] & (after.info["truncation"] == 0)}
+
+    def _info(self, state: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+        return state.metrics
+
+
+# By the name of the task's class, where it says in its own way who may act, or why it ended.
+_FAMILIES: dict[str, type[_JaxMARL]] = {
+    "HanabiEnv": _Hanabi,
+    "InTheGrid_2p": _TwoPlayerStorm,
+    "JaxNav": _JaxNav,
+    "MABraxEnv": _MABrax,
+    "SMAX": _SMAX,
+    "SwitchRiddle": _SwitchRiddle,
+}
