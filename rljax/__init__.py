@@ -15,7 +15,9 @@ from rljax._core.distributions import (
     TanhNormal,
     masked_entropy,
     masked_kl,
+    masked_log_prob,
 )
+from rljax._core.groups import group_advantages
 from rljax._core.losses import policy_gradient_loss, ppo_loss, sampled_kl, value_loss
 from rljax._core.masks import explained_variance, masked_mean, normalize
 from rljax._core.padding import length_mask, pad_episodes
@@ -34,10 +36,13 @@ from rljax._core.segments import (
     segment_decays,
     segment_ids,
     segment_lengths,
+    segment_mean,
     segment_positions,
     segment_sum,
+    sequence_mean,
 )
 from rljax._core.spaces import Box, Discrete
+from rljax._core.tokens import token_log_probs
 from rljax._learning.learner import Learner
 from rljax._networks.architectures import cnn, gru, mlp
 from rljax._networks.contract import Network, RecurrentNetwork
@@ -76,6 +81,7 @@ __all__ = [
     "explained_variance",
     "gae",
     "grid",
+    "group_advantages",
     "gru",
     "lambda_returns",
     "length_mask",
@@ -83,6 +89,7 @@ __all__ = [
     "load_run",
     "masked_entropy",
     "masked_kl",
+    "masked_log_prob",
     "masked_mean",
     "mlp",
     "n_step_returns",
@@ -96,12 +103,15 @@ __all__ = [
     "segment_decays",
     "segment_ids",
     "segment_lengths",
+    "segment_mean",
     "segment_positions",
     "segment_sum",
+    "sequence_mean",
     "shift_values",
     "static",
     "sweep",
     "td_errors",
+    "token_log_probs",
     "value_loss",
     "vtrace",
 ]

@@ -1,13 +1,15 @@
 """Episodes packed end to end, with static shapes."""
 
 import math
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from rljax._core.checks import check_time_axis
-from rljax._core.conventions import ArrayLike, per_step
+from rljax._core.checks import check_choice, check_time_axis
+from rljax._core.conventions import ArrayLike, live_only, per_segment, per_step
+from rljax._core.masks import masked_mean
 
 
 @per_step
@@ -76,6 +78,77 @@ def segment_sum(x: ArrayLike, *, ends: ArrayLike, axis: int = 0) -> jax.Array:
     return _add_into(segment_ids(ends, axis=axis), x, axis)
 
 
+@per_segment
+def segment_mean(
+    x: ArrayLike,
+    *,
+    ends: ArrayLike,
+    mask: ArrayLike | None = None,
+    axis: int = 0,
+    per_step: bool = False,
+) -> jax.Array:
+    """Means of `x` over each episode's live steps: slot `k` is episode `k`, then zeros follow.
+
+    Args:
+        x: `[T, ...]`.
+        ends: `[T, ...]`, true at an episode's last step. An end counts on a masked step too.
+        mask: `[T, ...]`, false at steps that do not exist. An episode with none live has mean 0.
+        axis: the time axis.
+        per_step: give each live step the mean of its own episode instead, and 0 under the mask.
+
+    Returns:
+        `[T, ...]`.
+
+    Example:
+        >>> import rljax
+        >>> x, options = [1, 3, 9, 5, 7], dict(ends=[0, 0, 1, 0, 1], mask=[1, 1, 0, 1, 1])
+        >>> print(rljax.segment_mean(x, **options), rljax.segment_mean(x, **options, per_step=True))
+        [2. 6. 0. 0. 0.] [2. 2. 0. 6. 6.]
+    """
+    check_choice("per_step", per_step, (True, False))
+    means, _ = _means_and_counts(x, ends, mask, axis)
+    if not per_step:
+        return means
+    return live_only(_read_from(segment_ids(ends, axis=axis), means, axis), mask)
+
+
+@per_segment
+def sequence_mean(
+    x: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    ends: ArrayLike | None = None,
+    axis: int = 0,
+    axis_name: Hashable = None,
+) -> jax.Array:
+    """The mean over sequences of each one's own mean, so that long and short ones weigh the same.
+
+        (1 / K) Σ_k (Σ_t x[k, t] / T_k), over the K sequences that have T_k > 0 live steps
+
+    Args:
+        x: `[T, ...]`.
+        mask: `[T, ...]`, false at steps that do not exist.
+        ends: `[T, ...]`, for packed rows: true at each sequence's last step, even a masked one.
+        axis: the time axis.
+        axis_name: as in `masked_mean`. Each sequence lies whole on one device.
+
+    Returns:
+        A scalar, 0 if no step is live.
+
+    Example:
+        >>> import rljax
+        >>> print(rljax.sequence_mean([1, 1, 1, 5], ends=[0, 0, 1, 1]))
+        3.0
+    """
+    axis = check_time_axis(axis, x.shape)
+    if ends is None:
+        means, live = masked_mean(x, mask, axis=axis), None if mask is None else mask.any(axis)
+    else:
+        means, counts = _means_and_counts(x, ends, mask, axis)
+        live = counts > 0
+    return masked_mean(means, live, axis_name=axis_name)
+
+
 @per_step
 def segment_decays(ends: ArrayLike, *, decay: ArrayLike, axis: int = 0) -> jax.Array:
     """`decay ** position`, float `[T, ...]`, such as the γ^t of a discounted objective.
@@ -92,12 +165,34 @@ def segment_decays(ends: ArrayLike, *, decay: ArrayLike, axis: int = 0) -> jax.A
     return jnp.where(positions == 0, 1, decay ** jnp.maximum(positions, 1))
 
 
+def _means_and_counts(
+    x: jax.Array, ends: jax.Array, mask: jax.Array | None, axis: int
+) -> tuple[jax.Array, jax.Array]:
+    """Each episode's mean and number of live steps, in its slot. `x` is 0 under the mask."""
+    live = live_only(jnp.ones_like(ends, jnp.int32), mask)
+    counts = _add_into(segment_ids(ends, axis=axis), live, axis)
+    return segment_sum(x, ends=ends, axis=axis) / jnp.maximum(counts, 1).astype(x.dtype), counts
+
+
 def _add_into(slots: jax.Array, x: jax.Array, axis: int) -> jax.Array:
-    """Adds each step of `x` into the slot that it names, sequence by sequence."""
+    """Adds each step of `x` into the slot that it names."""
+    return _each_sequence(
+        lambda slots, x: jax.ops.segment_sum(x, slots, len(x), indices_are_sorted=True),
+        slots,
+        x,
+        axis,
+    )
 
-    def add(slots: jax.Array, x: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(x, slots, len(x), indices_are_sorted=True)
 
+def _read_from(slots: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+    """Gives each step the slot of `x` that it names."""
+    return _each_sequence(lambda slots, x: x[slots], slots, x, axis)
+
+
+def _each_sequence(
+    function: Callable[[jax.Array, jax.Array], jax.Array], slots: jax.Array, x: jax.Array, axis: int
+) -> jax.Array:
     for _ in x.shape[1:]:
-        add = jax.vmap(add)
-    return jnp.moveaxis(add(jnp.moveaxis(slots, axis, -1), jnp.moveaxis(x, axis, -1)), -1, axis)
+        function = jax.vmap(function)
+    result = function(jnp.moveaxis(slots, axis, -1), jnp.moveaxis(x, axis, -1))
+    return jnp.moveaxis(result, -1, axis)

@@ -1,6 +1,7 @@
 """Every public array function, through every convention."""
 
 import inspect
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +15,16 @@ ARRAY_FUNCTIONS = """
     discounted_cumsum td_errors shift_values gae discounted_returns lambda_returns n_step_returns
     vtrace segment_ids segment_positions segment_lengths segment_sum segment_decays length_mask
     masked_mean normalize masked_entropy masked_kl explained_variance policy_gradient_loss ppo_loss
-    value_loss sampled_kl
+    value_loss sampled_kl masked_log_prob segment_mean sequence_mean group_advantages
 """
-OTHER_FUNCTIONS = {"pad_episodes", "static"}
+OTHER_FUNCTIONS = {"pad_episodes", "static", "token_log_probs"}
 FLAGS = ("mask", "terminated", "truncated", "ends")
 LOGITS = ("dist", "p", "q")
 SCALARS = dict(
     gamma=0.875, lambda_=0.75, decay=0.5, clip_epsilon=0.25, clip_epsilon_high=0.5, eps=0.125
 ) | dict(max_rho=1.5, max_c=1.25, max_pg_rho=2.0, last_value=3.0, dual_clip=2.5)
 STATICS = dict(n=2, length=5, stop_gradient=True)
-LEFT_AT_DEFAULT = ("axis", "axis_name", "method", "ddof", "estimator")
+LEFT_AT_DEFAULT = ("axis", "axis_name", "method", "ddof", "estimator", "per_step")
 SHAPE = (4, 2)
 
 
@@ -35,6 +36,9 @@ class Case:
         self.parameters = inspect.signature(self.function).parameters
         self.statics = {k: v for k, v in STATICS.items() if k in self.parameters}
         self.names = [k for k in self.parameters if k not in (*STATICS, *LEFT_AT_DEFAULT)]
+        self.unmasked = ["ends"] if name in ("segment_mean", "sequence_mean") else []
+        if name == "segment_mean":
+            self.function = partial(self.function, per_step=True)
 
     def __call__(self, arguments, stop_gradient=True):
         statics = self.statics | {"stop_gradient": stop_gradient}
@@ -48,6 +52,8 @@ class Case:
                 return np.float32(SCALARS[name])
             if name == "lengths":
                 return rng.integers(0, 6, shape, np.int32)
+            if name == "x" and "dist" in self.names:
+                return rng.integers(0, 3, shape).astype(np.float32)
             if name in FLAGS:
                 flags = rng.permutation(np.arange(np.prod(shape)) % 3 == 1).reshape(shape)
                 return ~flags if name == "mask" else flags
@@ -73,12 +79,12 @@ def assert_same(actual, expected, float_dtype=np.float32):
         np.testing.assert_allclose(a, e, 1e-5, 1e-5, equal_nan=False)
 
 
-def bury(arguments, junk):
-    """Puts `junk` under the mask, and sets every flag there."""
+def bury(case, arguments, junk):
+    """Puts `junk` under the mask, and sets every flag there that does not count."""
     live = arguments["mask"]
 
     def one(name, x):
-        if name == "mask" or name in SCALARS:
+        if name in ("mask", *SCALARS, *case.unmasked):
             return x
         where = live[..., None] if name in LOGITS else live
         return np.where(where, x, x.dtype.type(junk))
@@ -158,11 +164,11 @@ def ignores_what_is_masked_in_values_and_gradients(case):
     for x in map(np.asarray, (*results, *gradients.values())):
         assert not (x.ndim and x[~arguments["mask"]].any())
     for junk in np.nan, np.inf, -np.inf, 3e38:
-        assert_same(evaluate(bury(arguments, junk)), (gradients, results))
-        empty = bury(arguments | {"mask": np.zeros(SHAPE, bool)}, junk)
+        assert_same(evaluate(bury(case, arguments, junk)), (gradients, results))
+        empty = bury(case, arguments | {"mask": np.zeros(SHAPE, bool)}, junk)
         assert not any(np.asarray(y).any() for y in jax.tree.leaves(evaluate(empty)))
     with jax.debug_nans(False):
-        assert_same(case(bury(arguments, np.nan)), results)
+        assert_same(case(bury(case, arguments, np.nan)), results)
 
 
 def refuses_shapes_that_would_broadcast(case):

@@ -19,6 +19,7 @@ from rljax._core.distributions import (
     TanhNormal,
     masked_entropy,
     masked_kl,
+    masked_log_prob,
 )
 from rljax._core.distributions.base import draw_noise, harmless, sample_from_noise
 
@@ -509,6 +510,26 @@ class TestMaskedMeans:
         value, gradients = run(poison(p, NAN), q, 0 * self.mask)
         assert value == 0
         assert not any(map(np.any, gradients))
+
+    def test_log_probs_of_a_joint_ignore_junk_in_it_and_in_the_actions(self):
+        (a, b), live = draw(0, 4, 3), self.mask[:, None] == 1
+        x = [np.where(live[:, 0], 2, -100), np.where(live, b, NAN).tolist()]
+
+        def total(a):
+            return masked_log_prob(Joint([Categorical(a), Normal(a, 0.0)]), x, self.mask).sum()
+
+        value, gradient = jit(jax.value_and_grad(total))(np.where(live, a, NAN))
+        each = special.log_softmax(a, -1)[:, 2] + stats.norm.logpdf(b - a).sum(-1)
+        assert_allclose(value, each[::2].sum(), 1e-5)
+        assert_allclose(gradient, live * (np.eye(3)[2] - special.softmax(a, -1) + b - a), atol=1e-5)
+
+    def test_every_live_step_of_an_axis_has_the_same_weight(self):
+        def means(p, q, mask, **axis):
+            return masked_entropy(p, mask, **axis), masked_kl(p, q, mask, **axis)
+
+        args = *draw(0, 2, 3, 4), np.array([[1, 0, 0], [1, 1, 1]])
+        spread = jit(jax.vmap(partial(means, axis_name="i"), out_axes=None, axis_name="i"))(*args)
+        assert_trees_close(spread, jit(means)(*args))
 
     def test_arrays_are_logits(self):
         a, b = draw(0, 4, 3)

@@ -68,3 +68,47 @@ def test_gradients():
     slope = jax.jit(jax.grad(lambda decay: rljax.segment_decays(ends, decay=decay).sum()))
     for decay in 0.0, 0.5:
         assert_allclose(slope(decay), 2 + 2 * decay)
+
+
+def test_means_count_live_steps_and_every_end():
+    rng = np.random.default_rng(0)
+    x, ends, mask = rng.normal(size=(3, 20)), rng.random((3, 20)) < 0.3, rng.random((3, 20)) < 0.6
+    x[~mask] = np.nan
+    slots, steps, means = np.zeros((3, 20)), np.zeros((3, 20)), []
+    for row in range(3):
+        for slot, places in enumerate(np.split(np.arange(20), np.flatnonzero(ends[row]) + 1)):
+            if (live := places[mask[row, places]]).size:
+                slots[row, slot] = steps[row, live] = x[row, live].mean()
+                means.append(slots[row, slot])
+    options = dict(ends=ends, mask=mask, axis=1)
+    assert (ends & ~mask).any()
+    np.testing.assert_allclose(rljax.segment_mean(x, **options), slots, atol=1e-6)
+    np.testing.assert_allclose(rljax.segment_mean(x, **options, per_step=True), steps, atol=1e-6)
+    np.testing.assert_allclose(rljax.sequence_mean(x, **options), np.mean(means), atol=1e-6)
+
+    def on_each_device(x, mask, ends):
+        return rljax.sequence_mean(x, mask, ends=ends, axis_name="i")
+
+    spread = jax.vmap(on_each_device, axis_name="i")(x, mask, ends)
+    np.testing.assert_allclose(spread, np.mean(means), atol=1e-6)
+    mask[0] = False
+    by_rows = np.nanmean(x[1:], 1).mean()
+    np.testing.assert_allclose(rljax.sequence_mean(x, mask, axis=1), by_rows, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_means_keep_their_inputs_sharding(kind):
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("i",), (kind,)), jax.P(None, "i"))
+    x, ends = np.arange(12.0).reshape(3, 4), np.eye(3, 4, dtype=bool)
+
+    def means(x, ends):
+        steps = rljax.segment_mean(x, ends=ends, mask=x > 0, per_step=True)
+        return (
+            steps,
+            rljax.sequence_mean(x, ends=ends),
+            rljax.group_advantages(x, axis=0, method="leave_one_out"),
+        )
+
+    results = means(*jax.device_put((x, ends), sharding))
+    jax.tree.map(np.testing.assert_allclose, results, means(x, ends))
+    assert all(y.sharding.is_equivalent_to(sharding, 2) for y in results[::2])

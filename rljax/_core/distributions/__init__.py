@@ -6,7 +6,7 @@ from rljax._core.distributions.base import Distribution
 from rljax._core.distributions.categorical import Categorical
 from rljax._core.distributions.continuous import Beta, Normal, TanhNormal
 from rljax._core.distributions.joint import Joint
-from rljax._core.distributions.means import masked_entropy, masked_kl
+from rljax._core.distributions.means import masked_entropy, masked_kl, masked_log_prob
 
 __all__ = [
     "Beta",
@@ -17,6 +17,7 @@ __all__ = [
     "TanhNormal",
     "masked_entropy",
     "masked_kl",
+    "masked_log_prob",
 ]
 
 # Lets `jax.export` serialise a function that returns one of these.
