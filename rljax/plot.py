@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -122,7 +122,7 @@ def heatmap(
     # In a larger grid the numbers would overlap.
     if max(scores.shape) <= 12:
         for (row, column), score in np.ndenumerate(scores):
-            color = "white" if np.less(image.norm(score), 0.6) else "black"
+            color = "white" if np.less(image.norm(np.asarray(score)), 0.6) else "black"
             text = f"{score:.4g}" if np.isfinite(score) else "no score"
             ax.text(column, row, text, ha="center", va="center", color=color)
     return ax
@@ -168,7 +168,7 @@ def _places(entries: list[Mapping[str, Any]], name: str, values: Sequence[Any]) 
 
 def _repeats(places: list[int] | None) -> list[int]:
     """How often each place has come before."""
-    counters = collections.defaultdict(itertools.count)
+    counters: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
     return [next(counters[place]) for place in places or ()]
 
 

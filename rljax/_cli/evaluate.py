@@ -24,7 +24,7 @@ def evaluate(flags: Settings) -> None:
         judge = scoring.Judge(
             trainer,
             settings["seed"],
-            flags.get("num_episodes", settings["eval_episodes"]),
+            flags.get("num_episodes") or settings["eval_episodes"],
             borrowed.opponent(settings, state),
             **{name: flags[name] for name in ("greedy", "max_steps") if name in flags},
         )

@@ -30,6 +30,7 @@ class Standings:
 
 def of(result: SweepResult, judge: Judge) -> Standings:
     """By late training return, or, since that is always 0 in a zero-sum game, by play."""
+    metrics: dict[str, Any]
     if judge.opponent is None:
         title, metric, metrics = "late training return", "episode_return", result.metrics
     else:

@@ -104,7 +104,7 @@ class _Sweep:
         if progress.signal:
             message = f"stopped and saved; the ranking is that after {self.steps} steps; {again}"
             raise Stopped(progress.signal, message)
-        _report_skips(self._whole().metrics["skipped_updates"], self.settings)
+        _report_skips(np.asarray(self._whole().metrics["skipped_updates"]), self.settings)
 
     def _first_result(self) -> SweepResult:
         options = {name: self.settings[name] for name in ("num_seeds", "chunk_size")}
@@ -131,7 +131,8 @@ class _Sweep:
         result, axes = self._whole(), _axes(self.settings)
         points = [dict(zip(axes, [*a.values(), *b.values()], strict=True)) for a, b in self._grid]
         outcome = standings.of(result, self._judge)
-        columns = standings.columns(outcome.ranking, points, result.metrics["skipped_updates"])
+        skips = np.asarray(result.metrics["skipped_updates"])
+        columns = standings.columns(outcome.ranking, points, skips)
         steps = self._num_runs * (self.steps - before)
         summary = {
             "steps": self.steps,

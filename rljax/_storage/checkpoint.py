@@ -127,7 +127,8 @@ def _describe(path: PathLike, arrays: Arrays) -> dict[str, Any]:
 
 def _check_alike(reports: list[dict[str, Any]]) -> None:
     remedy = "To save each process's own state, pass per_process=True and give each its own path"
-    first, seen = reports[0], {}
+    first = reports[0]
+    seen: dict[tuple[str, str], str] = {}
     for index, report in enumerate(reports):
         if report["path"] != first["path"]:
             raise ValueError(

@@ -38,11 +38,11 @@ def together(work: Callable[[], Any]) -> list[Any]:
 
 def shared_checksums(array: jax.Array | np.ndarray) -> dict[str, str]:
     """The checksum of each part of `array` that this process and another both hold."""
-    if not is_global(array):
-        return {"whole": checksum(as_bytes(to_host(array, [jax.process_index()])))}
-    holders = _holders(array)
-    shards = _own_shards(array).items()
-    return {str(box): checksum(as_bytes(_fetch(x))) for box, x in shards if len(holders[box]) > 1}
+    if isinstance(array, jax.Array) and is_global(array):
+        holders, shards = _holders(array), _own_shards(array).items()
+        parts = ((str(box), _fetch(shard)) for box, shard in shards if len(holders[box]) > 1)
+        return {name: checksum(as_bytes(part).data) for name, part in parts}
+    return {"whole": checksum(as_bytes(to_host(array, [jax.process_index()])).data)}
 
 
 def is_global(array: Any) -> bool:
@@ -76,7 +76,8 @@ def to_host(array: Any, receivers: Collection[int]) -> np.ndarray:
 def _holders(array: jax.Array) -> dict[Box, set[int]]:
     """The processes that hold each shard."""
     holders = collections.defaultdict(set)
-    for device, index in array.sharding.devices_indices_map(array.shape).items():
+    indices: Any = array.sharding.devices_indices_map(array.shape)
+    for device, index in indices.items():
         holders[_box(index, array.shape)].add(device.process_index)
     return dict(sorted(holders.items()))
 

@@ -49,7 +49,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ravel(array).view(np.uint8)
 
 
-def checksum(data: np.ndarray | bytes) -> str:
+def checksum(data: memoryview | bytes) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
@@ -59,9 +59,9 @@ def write(file: IO[bytes], specs: Mapping[str, Spec], tensors: Iterable[np.ndarr
     checksums = dict.fromkeys(specs, checksum(b""))
     file.seek(len(_header(specs, checksums)))
     for name, tensor in zip(specs, tensors, strict=True):
-        data = as_bytes(tensor)
+        data = as_bytes(tensor).data
         checksums[name] = checksum(data)
-        file.write(data.data)
+        file.write(data)
     file.seek(0)
     file.write(_header(specs, checksums))
 
