@@ -167,7 +167,8 @@ class _Randomized(_Brax):
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"randomize must return (models, in_axes), got a {type(result)}")
         models, in_axes = result
-        leaves, structure = jax.tree.flatten_with_path(models)
+        leaves = jax.tree.leaves_with_path(models)
+        structure: Any = jax.tree.structure(models)
         drawn = {}
         for (path, x), axis in zip(leaves, structure.flatten_up_to(in_axes), strict=True):
             if axis is not None:

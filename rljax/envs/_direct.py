@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rljax.envs._infos import join_scalars
+from rljax.envs._infos import Columns, Info, join_scalars
 from rljax.envs._spaces import kind
 from rljax.envs._vector import VectorSimulator
 
@@ -26,3 +26,9 @@ class DirectSimulator(VectorSimulator):
         obs, reward, terminated, truncated, infos = zip(*rows, strict=True)
         info = join_scalars(infos) if any(infos) else {}
         return obs, np.fromiter(reward, np.float32), terminated, truncated, info
+
+    def _scalars(self, info: Info, live: np.ndarray, ended: np.ndarray) -> Columns:
+        # Gymnasium's own joining adds a `_name` to each name, so this can only be `join_scalars`'.
+        if self._blank and info.keys() == self._blank.keys():
+            return info
+        return super()._scalars(info, live, ended)

@@ -7,7 +7,7 @@ import numpy as np
 
 from rljax._core.records import PyTree
 from rljax.envs._images import Shape, channels_last
-from rljax.envs._infos import Info
+from rljax.envs._infos import Columns, Info
 from rljax.envs._lookup import check_name, require
 from rljax.envs._protocol import HostEnv, TimeStep
 from rljax.envs._vector import VectorEnv, VectorSimulator
@@ -74,7 +74,7 @@ class Pool(VectorSimulator):
         self._scored = hasattr(self.config, "reward_clip") and (
             self.config.reward_clip or self.config.episodic_life
         )
-        self._whole_games = False
+        self._whole_games = self._plain_info = False
         super().__init__(envs)
 
     def play_whole_games(self) -> None:
@@ -92,6 +92,15 @@ class Pool(VectorSimulator):
         if self._scored and self._whole_games:
             timestep = timestep.replace(terminated=timestep.terminated & self._scores.over)
         return timestep, obs, live
+
+    def _scalars(self, info: Info, live: np.ndarray, ended: np.ndarray) -> Columns:
+        names = self._blank or ()
+        if self._plain_info and live is self._all:
+            return {name: info[name].astype(np.float32) for name in names}
+        # A bare pool's info has the same entries at every step, so one look at them is enough.
+        fixed = self._blank is not None and self.envs is self.envs.unwrapped
+        self._plain_info = fixed and all(np.shape(info.get(name)) == live.shape for name in names)
+        return super()._scalars(info, live, ended)
 
     def _start(self, seed: int) -> tuple[Any, Info]:
         # A pool is seeded only when it is built. Copy i gets seed + i, which must fit in an int32.

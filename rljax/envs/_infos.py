@@ -17,7 +17,7 @@ def columns(
 
     In `info`, `_name` marks the copies that have `name`. A nested name becomes `outer/inner`.
     """
-    found = {}
+    found: Columns = {}
     for key, values in info.items():
         name = str(key)
         if name in ignored or name.startswith("_"):

@@ -33,6 +33,20 @@ def test_steps_are_the_pools_own_and_reset_rows_are_not_live(envpool):
     assert steps.info == {}
 
 
+def test_info_is_the_pools_own_at_every_live_step(envpool):
+    simulator, peer = (
+        rljax.envs.make("envpool:Hopper-v4").open(2),
+        envpool.make_gymnasium("Hopper-v4", num_envs=2, seed=0),
+    )
+    simulator.reset(0), peer.reset()
+    action = np.float32([[1, 1, 1], [-1, 0, -1]])
+    steps = [(simulator.step(action), peer.step(action)[4]) for _ in range(40)]
+    for (timestep, _, live), info in steps:
+        expected = np.where(live, info["x_velocity"], 0).astype(np.float32)
+        np.testing.assert_array_equal(timestep.info["x_velocity"], expected, strict=True)
+    assert not all(live.all() for (_, _, live), _ in steps)
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_the_seed_of_reset_decides(envpool, wrapped):
     def factory(num_envs):
