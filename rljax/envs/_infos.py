@@ -56,6 +56,9 @@ def join_scalars(infos: Sequence[Info]) -> Info:
 
 def keep_fractions(envs: Any) -> None:
     """Gymnasium gives an entry the first copy's type, so a 0 there turns another's 0.75 into 0."""
+    # A class that only imitates Gymnasium's joins its copies' info in its own way.
+    if not hasattr(envs, "_add_info"):
+        return
     add_info = envs._add_info
 
     def widen_then_add(joined: Info, info: Info, i: int) -> Info:

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import chex
 import gymnasium
@@ -51,6 +52,23 @@ def test_stacked_frames_become_channels_oldest_first(mode):
         "vector": np.stack([x["vector"] for x in film.shown]),
     }
     chex.assert_trees_all_equal(jax.tree.map(lambda x: x[-1, 1], final), expected, strict=True)
+
+
+@pytest.mark.slow
+def test_subprocesses_and_ataris_own_vector_environment():
+    ale_py = pytest.importorskip("ale_py")
+
+    def subprocesses(num_envs):
+        wrappers = [functools.partial(FrameStackObservation, stack_size=2)]
+        options = {"wrappers": wrappers, "vector_kwargs": {"context": "spawn"}}
+        return gymnasium.make_vec("ALE/Pong-v5", num_envs, "async", **options)
+
+    def native(num_envs):
+        return ale_py.AtariVectorEnv("pong", num_envs, grayscale=False)
+
+    for factory, shape in ((subprocesses, (210, 160, 6)), (native, (84, 84, 12))):
+        env = rljax.envs.from_gymnasium(factory, info_names=["lives"])
+        assert run(env, 1, 2)[1].obs.shape == (2, 1, *shape)
 
 
 @pytest.mark.parametrize(
