@@ -49,7 +49,8 @@ from rljax._networks.contract import Network, RecurrentNetwork
 from rljax._storage.checkpoint import load, save
 from rljax._storage.runs import load_run
 from rljax._training.cpu import configure_cpu
-from rljax._training.sweep import grid, sweep
+from rljax._training.settings import grid
+from rljax._training.sweep import sweep
 from rljax._training.trainer import Trainer
 from rljax.envs._protocol import Env, TimeStep
 

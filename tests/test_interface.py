@@ -10,7 +10,7 @@ import rljax
 from docs import make_api
 from rljax._algorithms.trajectory import Batch
 from rljax._cli import flags
-from rljax._learning.learner import LearnerState
+from rljax._learning.state import LearnerState
 from rljax._networks.contract import Output
 from rljax._training.state import TrainState
 from tests.support import ROOT, run_python

@@ -1,51 +1,135 @@
 """Keeps count of episodes across rollouts."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from rljax._acting.agents import Agents
+from rljax._acting.collector import Position, Rollout
+from rljax._acting.sums import running_sums
 from rljax._algorithms.algorithm import Metrics
-from rljax._algorithms.trajectory import Trajectory
-from rljax._core.masks import masked_mean
-from rljax._core.trees import AxisName, sum_over_devices
-from rljax._training.state import Actors
+from rljax._core.trees import AxisName, select, sum_over_devices
+from rljax.envs._protocol import TimeStep
+
+# Inside a program this metric is one vector, `[A]`, so that no program grows with the agents.
+AGENT_RETURN = "agent_return"
 
 
-def episode_metrics(returns: Any, lengths: Any, info: dict[str, Any] | None) -> Metrics:
-    infos = {f"info/{name}": x for name, x in (info or {}).items()}
-    return {"episode_return": returns, "episode_length": lengths, **infos}
+class Actors(Position):
+    """A `Position`, and the episodes under way. These arrays have a row for each agent.
+
+    Attributes:
+        episode_step: The steps taken in the episode.
+        episode_return: The sum of its rewards.
+        discounted_return: The same with the discount, which the reward normaliser follows.
+        info_sum: The sum of each entry of `info`; `None` if there are no entries.
+    """
+
+    episode_step: jax.Array
+    episode_return: jax.Array
+    discounted_return: jax.Array
+    info_sum: dict[str, jax.Array] | None = None
+
+    @property
+    def position(self) -> Position:
+        return Position(env_state=self.env_state, obs=self.obs, carry=self.carry)
 
 
-def no_episodes(info: dict[str, Any] | None) -> Metrics:
-    means = dict.fromkeys(episode_metrics(0, 0, info), jnp.zeros((), jnp.float32))
+def first_actors(start: Position, example: TimeStep, num_rows: int) -> Actors:
+    zeros = jnp.zeros(num_rows, example.reward.dtype)
+    return Actors(
+        **vars(start),
+        episode_step=jnp.zeros(num_rows, jnp.int32),
+        episode_return=zeros,
+        discounted_return=zeros,
+        info_sum=dict.fromkeys(example.info or (), zeros) or None,
+    )
+
+
+def episode_metrics(
+    returns: jax.Array, lengths: jax.Array, info: Metrics, sums: Metrics
+) -> Metrics:
+    return {
+        "episode_return": returns,
+        "episode_length": lengths,
+        **{f"info/{name}": x for name, x in info.items()},
+        **{f"info_sum/{name}": x for name, x in sums.items()},
+    }
+
+
+def is_episodic(metric: str) -> bool:
+    """Whether a metric is a mean over the episodes that ended."""
+    prefixes = ("info/", "info_sum/", f"{AGENT_RETURN}/")
+    return metric in ("episode_return", "episode_length") or metric.startswith(prefixes)
+
+
+def name_agents(metrics: Metrics) -> Metrics:
+    """Gives each agent's return, which runs along the last axis, a name of its own."""
+    others = {name: x for name, x in metrics.items() if name != AGENT_RETURN}
+    returns = metrics.get(AGENT_RETURN)
+    if returns is None:
+        return others
+    return others | {f"{AGENT_RETURN}/{i}": returns[..., i] for i in range(returns.shape[-1])}
+
+
+def no_episodes(example: TimeStep) -> Metrics:
+    zero = jnp.zeros((), jnp.float32)
+    info = dict.fromkeys(example.info or (), zero)
+    means = episode_metrics(zero, zero, info, info)
+    if example.reward.shape:
+        means[AGENT_RETURN] = jnp.zeros(example.reward.shape, jnp.float32)
     return means | dict.fromkeys(("num_episodes", "num_steps"), jnp.zeros((), jnp.int32))
 
 
 def tally(
-    actors: Actors, previous: Metrics, steps: Trajectory, axis_name: AxisName
+    actors: Actors, previous: Metrics, rollout: Rollout, agents: Agents, axis_name: AxisName
 ) -> tuple[Actors, Metrics, jax.Array]:
-    """Follows the episodes through a rollout whose `extras` are the environment's `info`.
+    """Follows the episodes through a rollout.
 
-    Returns the actors, the means over the episodes that ended, and each step's `episode_step`.
+    Returns the actors after it, the means over the episodes that ended (or else the `previous`
+    ones), and each step's `episode_step`.
     """
-
-    def step(totals: Any, inputs: Any) -> tuple[Any, Any]:
-        reward, ended, live = inputs
-        totals = totals[0] + jnp.where(live, reward, 0), totals[1] + live.astype(jnp.int32)
-        return tuple(jnp.where(ended, 0, x) for x in totals), totals
-
+    steps, dtype = rollout.steps, actors.episode_return.dtype
+    if rollout.restarted is not None:
+        actors = select(rollout.restarted, jax.tree.map(jnp.zeros_like, actors), actors)
     live = jnp.ones_like(steps.terminated) if steps.mask is None else steps.mask
     ended = (steps.terminated | steps.truncated) & live
-    start = actors.episode_return, actors.episode_step
-    reward = steps.reward.astype(start[0].dtype)
-    end, (returns, lengths) = jax.lax.scan(step, start, (reward, ended, live))
+    info, names = steps.info or {}, sorted(actors.info_sum or ())
 
-    counts = jnp.stack([ended.sum(dtype=jnp.int32), live.sum(dtype=jnp.int32)])
-    num_episodes, num_steps = sum_over_devices(counts, axis_name)
-    metrics = {"num_episodes": num_episodes, "num_steps": num_steps}
-    for name, x in episode_metrics(returns, lengths, steps.extras).items():
-        mean = masked_mean(x.astype(jnp.float32), ended, axis_name=axis_name)
-        metrics[name] = jnp.where(num_episodes > 0, mean, previous[name])
-    actors = actors.replace(episode_return=end[0], episode_step=end[1])
+    # One recurrence sums them all. A 1 at the start lasts as long as the episode then under way,
+    # whose earlier steps are added as integers: a float32 would stall.
+    ones, zeros = jnp.ones_like(actors.episode_return), jnp.zeros_like(actors.episode_return)
+    starts = [actors.episode_return, zeros, ones, *(actors.info_sum[name] for name in names)]  # type: ignore[index]
+    terms = [steps.reward, live, jnp.zeros_like(live), *(info[name] for name in names)]
+    stacked = jnp.stack([jnp.where(live, x.astype(dtype), 0) for x in terms], 1)
+    sums, last = running_sums(
+        jnp.stack(starts), stacked, jnp.broadcast_to(ended[:, None], stacked.shape)
+    )
+    returns, counted, is_first, *info_sums = jnp.unstack(sums, axis=1)
+    lengths = counted.astype(jnp.int32) + jnp.where(is_first > 0, actors.episode_step[None], 0)
+
+    actors = actors.replace(
+        **vars(rollout.end),
+        episode_return=last[0],
+        episode_step=jnp.where(ended[-1], 0, lengths[-1]),
+        info_sum=dict(zip(names, last[3:], strict=True)) or None,
+    )
+    per_step = episode_metrics(returns, lengths, info, dict(zip(names, info_sums, strict=True)))
+    metrics = _means(per_step, ended, live, agents, axis_name)
+    kept = {name: x for name, x in previous.items() if not name.startswith("num_")}
+    metrics |= select(metrics["num_episodes"] > 0, {name: metrics[name] for name in kept}, kept)
     return actors, metrics, lengths - live.astype(jnp.int32)
+
+
+def _means(
+    per_step: Metrics, ended: jax.Array, live: jax.Array, agents: Agents, axis_name: AxisName
+) -> Metrics:
+    """Over all agents and all devices' episodes that ended."""
+    values = jnp.stack([jnp.where(ended, x.astype(jnp.float32), 0) for x in per_step.values()])
+    totals = values.reshape(len(values), -1, agents.count).sum(1)
+    counts = jnp.stack([ended.sum(dtype=jnp.int32), live.sum(dtype=jnp.int32)]) // agents.count
+    totals, (num_episodes, num_steps) = sum_over_devices((totals, counts), axis_name)
+    by_agent = totals / jnp.maximum(num_episodes, 1).astype(jnp.float32)
+    metrics = dict(zip(per_step, by_agent.mean(1), strict=True))
+    if agents.shape:
+        metrics[AGENT_RETURN] = by_agent[0]
+    return metrics | {"num_episodes": num_episodes, "num_steps": num_steps}

@@ -1,129 +1,168 @@
-"""Rollouts and evaluation of a host environment, with the compiled policy."""
+"""Rollouts and episodes of a host environment, with the compiled policy."""
 
 import contextlib
+import itertools
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from rljax._acting.collector import Collector, Position, Rollout
 from rljax._acting.episodes import episode_metrics
 from rljax._acting.joined import Shapes, join, separate, shapes_to_join
-from rljax._acting.policy import Policy, with_noise
-from rljax._acting.pure import transition
+from rljax._acting.policy import Policy, Weights
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.checks import is_traced
+from rljax._core.distributions.base import Distribution, draw_noise, sample_from_noise
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat
-from rljax._networks.contract import first_carry, reset_carry
-from rljax._training.state import Actors
 from rljax.envs._protocol import HostEnv, Simulator, TimeStep
 
 # Evaluation opens no more copies than this; each may be a process of its own.
 MAX_EVALUATION_ENVS = 16
 
 # (randomness, step, distribution) -> sample
-Pick = Callable[[PyTree, jax.Array, Any], PyTree]
+Pick = Callable[[PyTree, jax.Array, Distribution], PyTree]
 
 
-class HostRunner:
+class HostCollector(Collector):
     """Drives a `HostEnv`. The simulator lives here, since no state can hold it."""
 
     def __init__(self, env: HostEnv, policy: Policy) -> None:
-        self.env, self.policy = env, policy
+        super().__init__(policy)
+        self._env = env
         self._simulator: Simulator | None = None
         # The key and observations of the one state that the simulator agrees with.
-        self._position: list[bytes] | None = None
+        self._bookmark: list[bytes] | None = None
         self._draw = jax.jit(partial(_draw_noise, policy), static_argnums=4)
+        self._values = jax.jit(lambda *arguments: policy.outputs(*arguments)[0].value)
         # An argument that is already on the device is far cheaper to pass than an int.
-        self._times = cache(lambda length: jax.device_put(list(range(length))))
+        self._times = cache(lambda length, device: jax.device_put(list(range(length)), device))
         self._programs: dict[Any, Callable[..., Any]] = {}
 
-    def example(self) -> tuple[PyTree, TimeStep]:
-        return None, jax.eval_shape(lambda x: x, self.env.example)
+    def describe(self) -> tuple[PyTree, TimeStep]:
+        return None, jax.eval_shape(lambda x: x, self._env.example)
 
-    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+    def reset(self, key: jax.Array, env_params: PyTree) -> tuple[PyTree, PyTree]:
         """A placeholder: the first rollout resets the simulator."""
-        return None, self.env.example.obs
+        refuse_env_params(env_params)
+        return None, self._env.example.obs
 
-    def resume(self, key: jax.Array, next_key: jax.Array, actors: Actors) -> Actors:
-        """Starts new episodes unless `key`'s state is the one that the last rollout left."""
-        _refuse_tracers((next_key, actors))
-        size = len(actors.episode_step)
-        if self._simulator is None:
-            self._simulator = self.env.open(size)
-            weakref.finalize(self, self._simulator.close)
-        if self._position != _position(key, actors.obs):
-            actors = jax.tree.map(np.zeros_like, actors).replace(
-                obs=self._simulator.reset(_seed(key)),
-                carry=repeat(first_carry(self.policy.network), size),
-            )
-        # An interrupted rollout leaves the simulator ahead of every state.
-        self._position, self._next_key = None, next_key
-        return actors
+    def convert(self, obs: PyTree) -> PyTree:
+        return obs if is_traced(obs) else self._env.convert(obs)
 
     def rollout(
-        self, key: jax.Array, weights: PyTree, actors: Actors, length: int
-    ) -> tuple[Actors, Trajectory]:
-        """As `PureRunner.rollout`, after `resume`. Steps spent on a reset are masked."""
+        self,
+        keys: tuple[jax.Array, jax.Array, jax.Array],
+        weights: Weights,
+        start: Position,
+        length: int,
+        keep_next_obs: bool,
+    ) -> Rollout:
+        """Takes `length` steps, of which those spent on a reset are masked.
+
+        `keys` are the state's, the next state's and the rollout's own. Without `keep_next_obs`,
+        the critic looks at each final observation at once, so that none need be stored.
+        """
+        state_key, next_key, key = keys
+        start, restarted = self._resume(state_key, start)
         assert self._simulator is not None
-        obs, carry, rows = actors.obs, actors.carry, []
-        ended = None if carry is None else np.zeros(len(actors.episode_step), bool)
+        obs, carry, rows = start.obs, start.carry, []
+        ended = None if carry is None else np.zeros_like(restarted)
         noise = self._draw(key, weights, obs, carry, length)
         act, step = self._actor(_with_noise, weights, noise), self._simulator.step
-        for t in self._times(length):
+        end_value = None if keep_next_obs else np.zeros((length, len(restarted)), np.float32)
+        for i, t in enumerate(self._times(length, key.device if key.committed else None)):
             sample, action, carry = act(t, obs, carry, ended)
             result, next_obs, live = step(action)
-            rows.append((obs, sample, vars(result), live))
+            fields = vars(result)
+            if end_value is not None:
+                fields = fields | {"obs": None}
+                if i == length - 1 or (result.terminated | result.truncated).any():
+                    value = self._values(weights, result.obs, carry)
+                    end_value[i] = 0 if value is None else value
+            rows.append((obs, sample, fields, live))
             obs = next_obs
             if carry is not None:
                 ended = result.terminated | result.truncated | ~live
-        self._position = _position(self._next_key, obs)
+        self._bookmark = _bookmark(next_key, obs)
         if carry is not None:
-            carry = reset_carry(self.policy.network, carry, ended)
+            carry = jax.device_get(self.policy.model.reset_carry(carry, ended))
         seen, samples, results, live = jax.tree.map(lambda *x: np.array(x), *rows)
-        steps = transition(seen, samples, TimeStep(**results), live)
-        return actors.replace(obs=obs, carry=carry), steps
+        steps = self.agents.transition(seen, samples, TimeStep(**results))
+        return Rollout(
+            steps=steps.replace(mask=live, initial_carry=start.carry),
+            end=Position(env_state=None, obs=obs, carry=carry),
+            end_value=end_value,
+            restarted=restarted,
+        )
 
     def evaluate(
-        self, key: jax.Array, weights: PyTree, max_steps: int, num_episodes: int, greedy: bool
+        self, key: jax.Array, weights: Weights, max_steps: int, num_episodes: int, greedy: bool
     ) -> Metrics:
         """Plays rounds of one episode a copy: taking the first to end would favour short ones."""
-        num_rounds = -(-num_episodes // MAX_EVALUATION_ENVS)
-        size, keys = -(-num_episodes // num_rounds), jax.random.split(key, num_rounds)
-        _refuse_tracers((keys, weights))
-        with contextlib.closing(self.env.open(size)) as simulator:
-            rounds = [self._play(simulator, size, key, weights, max_steps, greedy) for key in keys]
+        num_rounds = math.ceil(num_episodes / MAX_EVALUATION_ENVS)
+        size, rounds = math.ceil(num_episodes / num_rounds), []
+        with contextlib.closing(self._env.open_for_evaluation(size)) as simulator:
+            for round_key in jax.random.split(key, num_rounds):
+                steps = self._play(simulator, size, round_key, weights, greedy)
+                rounds.append(self._score(size, itertools.islice(steps, max_steps)))
         return jax.device_put(jax.tree.map(lambda *x: np.concatenate(x)[:num_episodes], *rounds))
 
-    def _play(
-        self,
-        simulator: Simulator,
-        size: int,
-        key: jax.Array,
-        weights: PyTree,
-        max_steps: int,
-        greedy: bool,
-    ) -> Metrics:
-        obs, carry = simulator.reset(_seed(key)), repeat(first_carry(self.policy.network), size)
-        running, act = np.ones(size, bool), self._actor(_mode if greedy else _fresh, weights, key)
-        info = dict.fromkeys(self.env.example.info or {}, np.zeros(size, np.float32))
-        totals: Any = episode_metrics(np.zeros(size), np.zeros(size, np.int32), info)
-        for t in range(max_steps):
-            _, action, carry = act(t, obs, carry, None)
-            result, obs, _ = simulator.step(action)
-            returns, lengths = totals["episode_return"], totals["episode_length"]
-            new = episode_metrics(returns + result.reward, lengths + 1, result.info)
-            totals = {name: np.where(running, new[name], x) for name, x in totals.items()}
-            running = running & ~(result.terminated | result.truncated)
-            if not running.any():
-                break
-        return totals
+    def record(self, key: jax.Array, weights: Weights, max_steps: int, greedy: bool) -> Trajectory:
+        with contextlib.closing(self._env.open_for_evaluation(1)) as simulator:
+            rows = list(itertools.islice(self._play(simulator, 1, key, weights, greedy), max_steps))
 
-    def _actor(self, pick: Pick, weights: PyTree, randomness: PyTree) -> Callable[..., Any]:
+        def stack(*steps: np.ndarray) -> np.ndarray:
+            return np.concatenate([*steps, *[np.zeros_like(steps[0])] * (max_steps - len(steps))])
+
+        obs, action, result, running = jax.tree.map(stack, *rows)
+        return jax.device_put(self.agents.transition(obs, action, result).replace(mask=running))
+
+    def _resume(self, key: jax.Array, start: Position) -> tuple[Position, np.ndarray]:
+        """Starts new episodes unless this state is the one that the last rollout left."""
+        size = len(jax.tree.leaves(start.obs)[0])
+        if self._simulator is None:
+            self._simulator = self._env.open(size)
+            weakref.finalize(self, self._simulator.close)
+        restarts = self._bookmark != _bookmark(key, start.obs)
+        # An interrupted rollout leaves the simulator ahead of every state.
+        self._bookmark = None
+        if restarts:
+            carry = jax.device_get(repeat(self.policy.model.first_carry(), size))
+            start = start.replace(obs=self._simulator.reset(_seed(key)), carry=carry)
+        return jax.device_get(start), np.full(size, restarts)
+
+    def _play(
+        self, simulator: Simulator, size: int, key: jax.Array, weights: Weights, greedy: bool
+    ) -> Iterator[tuple[PyTree, PyTree, TimeStep, np.ndarray]]:
+        """Yields observations, actions, results and which copies are in their first episode."""
+        obs, carry = simulator.reset(_seed(key)), repeat(self.policy.model.first_carry(), size)
+        running, act = np.ones(size, bool), self._actor(_mode if greedy else _fresh, weights, key)
+        for t in itertools.count():
+            _, action, carry = act(t, obs, carry, None)
+            result, next_obs, _ = simulator.step(action)
+            yield obs, action, result, running
+            obs, running = next_obs, running & ~(result.terminated | result.truncated)
+            if not running.any():
+                return
+
+    def _score(self, size: int, steps: Iterator[tuple[Any, Any, TimeStep, np.ndarray]]) -> Metrics:
+        returns, lengths = np.zeros(size), np.zeros(size, np.int32)
+        last = sums = dict.fromkeys(self._env.example.info or {}, np.zeros(size, np.float32))
+        for _, _, result, running in steps:
+            returns, lengths = returns + np.where(running, result.reward, 0), lengths + running
+            info = result.info or {}
+            last = {name: np.where(running, info[name], x) for name, x in last.items()}
+            sums = {name: x + np.where(running, info[name], 0) for name, x in sums.items()}
+        return episode_metrics(returns, lengths, last, sums)  # type: ignore[arg-type]
+
+    def _actor(self, pick: Pick, weights: Weights, randomness: PyTree) -> Callable[..., Any]:
         """Returns `act(t, obs, carry, ended) -> (sample, action, carry)`.
 
         Each array that goes in or out costs more than a small layer does. So the small constants
@@ -144,57 +183,56 @@ class HostRunner:
         return act
 
 
+def refuse_env_params(env_params: PyTree) -> None:
+    if env_params is not None:
+        raise ValueError("env_params needs a pure JAX environment, but env runs on the host")
+
+
 def _act(
     policy: Policy,
     pick: Pick,
     structure: Any,
     shapes: Shapes,
     joined: list[jax.Array],
-    t: Any,
+    t: jax.Array,
     obs: PyTree,
     carry: PyTree,
-    ended: Any,
+    ended: jax.Array | None,
 ) -> tuple[PyTree, PyTree, PyTree]:
     weights, randomness = structure.unflatten(separate(joined, shapes))
     if ended is not None:
-        carry = reset_carry(policy.network, carry, ended)
+        carry = policy.model.reset_carry(carry, ended)
     sample, action, carry = policy.act(weights, obs, carry, partial(pick, randomness, t))
     return sample, None if action is sample else action, carry
 
 
 def _draw_noise(
-    policy: Policy, key: jax.Array, weights: PyTree, obs: PyTree, carry: PyTree, length: int
+    policy: Policy, key: jax.Array, weights: Weights, obs: PyTree, carry: PyTree, length: int
 ) -> PyTree:
-    return policy.noise(jax.random.split(key, length), weights, obs, carry)
+    """The randomness of `length` steps. Of the other arguments, only shapes count."""
+    first, _ = policy.outputs(weights, obs, carry)
+    return jax.vmap(partial(draw_noise, first.distribution))(jax.random.split(key, length))
 
 
-def _with_noise(noise: PyTree, t: jax.Array, distribution: Any) -> PyTree:
-    return with_noise(distribution, jax.tree.map(lambda x: x[t], noise))
+def _with_noise(noise: PyTree, t: jax.Array, distribution: Distribution) -> PyTree:
+    return sample_from_noise(distribution, jax.tree.map(lambda x: x[t], noise))
 
 
-def _fresh(key: jax.Array, t: jax.Array, distribution: Any) -> PyTree:
+def _fresh(key: jax.Array, t: jax.Array, distribution: Distribution) -> PyTree:
     return distribution.sample(jax.random.fold_in(key, t))
 
 
-def _mode(key: jax.Array, t: jax.Array, distribution: Any) -> PyTree:
+def _mode(key: jax.Array, t: jax.Array, distribution: Distribution) -> PyTree:
     return distribution.mode()
 
 
 _key_data = jax.jit(jax.random.key_data)
 
 
-def _position(key: jax.Array, obs: PyTree) -> list[bytes]:
+def _bookmark(key: jax.Array, obs: PyTree) -> list[bytes]:
     # The key alone would not do: runs from one seed with different settings share their keys.
     return [np.asarray(x).tobytes() for x in jax.tree.leaves((_key_data(key), obs))]
 
 
 def _seed(key: jax.Array) -> int:
     return int(jax.random.bits(key, dtype=np.uint32)) >> 2
-
-
-def _refuse_tracers(tree: PyTree) -> None:
-    if is_traced(tree):
-        raise TypeError(
-            "a host environment (Gymnasium, EnvPool) runs outside JAX, so its trainer cannot be "
-            "called under jit or vmap"
-        )

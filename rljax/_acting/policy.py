@@ -1,82 +1,122 @@
 """From raw observations to the actions that an environment takes."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from rljax._core.distributions import Categorical, Joint
+from rljax._acting.normalizers import initial_obs_stats, normalize_obs
+from rljax._core.distributions import Categorical, Distribution, Joint
 from rljax._core.records import PyTree, Record, static
 from rljax._core.spaces import Box, Discrete, fit_to_space
 from rljax._core.trees import same_structure
-from rljax._networks.contract import AnyNetwork, apply_batch
-from rljax._training.normalizers import initial_obs_stats, normalize_obs
+from rljax._networks.architectures import actor_of
+from rljax._networks.contract import AnyNetwork, Output, split_action_mask, with_functions
+from rljax._networks.model import Model
+
+# Draws from a batch of distributions.
+Pick = Callable[[Distribution], PyTree]
+
+
+class Weights(Record):
+    """All that a policy has learnt.
+
+    Attributes:
+        params: The network's parameters.
+        obs_stats: The statistics that standardise its observations, or `None`.
+    """
+
+    params: PyTree
+    obs_stats: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """A network in an action space. Its `weights` are the pair `(params, obs_stats)`."""
+    """A network in an action space. Observations are raw, and have a row for each agent."""
 
-    network: AnyNetwork
+    model: Model
     action_space: PyTree
 
-    def distribution(self, weights: PyTree, obs: PyTree, carry: PyTree) -> tuple[Any, PyTree]:
-        """For raw observations and carries with leaves `[B, ...]`."""
-        params, obs_stats = weights
-        out, carry = apply_batch(self.network, params, normalize_obs(obs_stats, obs), carry)
-        return out.distribution, carry
+    def outputs(self, weights: Weights, obs: PyTree, carry: PyTree) -> tuple[Output, PyTree]:
+        return self.model.step_rows(weights.params, normalize_obs(weights.obs_stats, obs), carry)
+
+    def value(self, weights: Weights, obs: PyTree, carry: PyTree) -> jax.Array | None:
+        """Of one row."""
+        return self.model.step(weights.params, normalize_obs(weights.obs_stats, obs), carry)[
+            0
+        ].value
 
     def act(
-        self, weights: PyTree, obs: PyTree, carry: PyTree, pick: Callable[[Any], PyTree]
+        self, weights: Weights, obs: PyTree, carry: PyTree, pick: Pick
     ) -> tuple[PyTree, PyTree, PyTree]:
         """Returns what `pick` drew from the distribution, the action made of it, and the carry."""
-        distribution, carry = self.distribution(weights, obs, carry)
-        sample = pick(distribution)
-        return sample, self.to_action(distribution, sample), carry
+        out, carry = self.outputs(weights, obs, carry)
+        sample = pick(out.distribution)
+        return sample, self.to_action(out.distribution, sample), carry
 
-    def to_action(self, distribution: Any, sample: PyTree) -> PyTree:
+    def to_action(self, distribution: Distribution, sample: PyTree) -> PyTree:
         _check_fit(self.action_space, distribution)
         return jax.vmap(partial(fit_to_space, self.action_space))(distribution.to_action(sample))
 
-    def noise(self, keys: jax.Array, weights: PyTree, obs: PyTree, carry: PyTree) -> PyTree:
-        """The randomness of one step for each key. Of the other arguments, only shapes count."""
-        first, _ = self.distribution(weights, obs, carry)
-        return jax.vmap(getattr(first, "_noise", lambda key: key))(keys)
+    def random_action(self, key: jax.Array, obs: PyTree) -> PyTree:
+        """Uniform over the legal actions; along an unbounded side of a `Box`, a standard normal."""
+        parts, structure = jax.tree.flatten(self.action_space)
+        size, mask = len(jax.tree.leaves(obs)[0]), split_action_mask(obs)[1]
+        masks = [None] * len(parts) if mask is None else structure.flatten_up_to(mask)
 
-    def standalone(self, normalize: bool) -> AnyNetwork:
-        """A network of raw observations. If `normalize`, its parameters include the statistics."""
-        network, (parts, structure) = self.network, jax.tree.flatten(self.action_space)
+        def draw(key: jax.Array, part: Discrete | Box, legal: jax.Array | None) -> jax.Array:
+            if isinstance(part, Discrete):
+                return Categorical(jnp.zeros((size, part.n)), action_mask=legal).sample(key)
+            low, high, shape = part.low[None], part.high[None], (size, *part.shape)
+            uniform = jax.random.uniform(key, shape, jnp.float32, low, high)
+            normal = jnp.clip(jax.random.normal(key, shape, jnp.float32), low, high)
+            return jnp.where(jnp.isfinite(high - low), uniform, normal)
 
-        def init(key: jax.Array, obs: PyTree) -> PyTree:
-            params = network.init(key, obs)
-            return {"params": params, "obs_stats": initial_obs_stats(obs)} if normalize else params
+        return structure.unflatten(map(draw, jax.random.split(key, len(parts)), parts, masks))
+
+    def standalone(self, weights: Weights, critic: bool) -> tuple[AnyNetwork, PyTree]:
+        """A network of raw observations, and its parameters, which include any statistics."""
+        network, params, obs_stats = self.model.network, weights.params, weights.obs_stats
+        unseen: frozenset[str] = frozenset()
+        if not critic:
+            network, params, unseen = actor_of(network, params) or (network, params, unseen)
+        parts, structure = jax.tree.flatten(self.action_space)
+
+        def seen(obs: PyTree) -> PyTree:
+            is_dict = unseen and isinstance(obs, Mapping)
+            return {name: x for name, x in obs.items() if name not in unseen} if is_dict else obs
+
+        def joined(params: PyTree, stats: PyTree) -> PyTree:
+            return params if obs_stats is None else {"params": params, "obs_stats": seen(stats)}
+
+        def for_raw(params: PyTree, obs: PyTree) -> tuple[PyTree, PyTree]:
+            if obs_stats is None:
+                return params, seen(obs)
+            return params["params"], normalize_obs(params["obs_stats"], seen(obs))
 
         def apply(params: PyTree, obs: PyTree, *carry: PyTree) -> tuple[Any, ...]:
-            if normalize:
-                params, obs = params["params"], normalize_obs(params["obs_stats"], obs)
-            distribution, *rest = network.apply(params, obs, *carry)
+            distribution, value, *rest = network.apply(*for_raw(params, obs), *carry)
             if any(isinstance(part, Box) for part in parts):
                 distribution = _InSpace(inner=distribution, space=(tuple(parts), structure))
-            return distribution, *rest
+            return distribution, value if critic else None, *rest
 
-        return dataclasses.replace(network, init=init, apply=apply)
+        def init(key: jax.Array, obs: PyTree) -> PyTree:
+            return joined(network.init(key, obs), initial_obs_stats(obs))
 
-
-def with_noise(distribution: Any, noise: PyTree) -> PyTree:
-    """A sample, from one step of `Policy.noise`. A user's own distribution gets a key."""
-    return getattr(distribution, "_sample", distribution.sample)(noise)
+        return with_functions(network, init, apply), joined(params, obs_stats)
 
 
-def picker(key: jax.Array, greedy: bool) -> Callable[[Any], PyTree]:
+def picker(key: jax.Array, greedy: bool) -> Pick:
     return lambda distribution: distribution.mode() if greedy else distribution.sample(key)
 
 
 class _InSpace(Record):
     """A distribution whose `to_action` also gives each `Box` its shape and bounds."""
 
-    inner: Any
+    inner: Distribution
     space: Any = static(None)
 
     def __getattr__(self, name: str) -> Any:
@@ -93,7 +133,7 @@ class _InSpace(Record):
         return fit(self.inner.to_action(x))
 
 
-def _check_fit(space: PyTree, distribution: Any) -> None:
+def _check_fit(space: PyTree, distribution: Distribution) -> None:
     """Refuses a batch of distributions whose actions are not those of `space`."""
     action = jax.eval_shape(lambda d: d.to_action(d.mode()), distribution)
     fits = same_structure(action, space)

@@ -1,128 +1,149 @@
-"""Rollouts and evaluation of a pure environment, inside the compiled program."""
+"""Rollouts of a pure environment, inside the compiled program."""
 
-from typing import Any
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from rljax._acting.episodes import episode_metrics
-from rljax._acting.policy import Policy, picker, with_noise
-from rljax._acting.resets import plan_resets
-from rljax._algorithms.algorithm import Metrics
+from rljax._acting.collector import LARGE_STEP_BYTES, Collector, Position, Rollout
+from rljax._acting.on_demand import on_demand
+from rljax._acting.policy import Policy, Weights
+from rljax._acting.task import Task, Traced, trace
 from rljax._algorithms.trajectory import Trajectory
+from rljax._core.distributions.base import draw_noise, sample_from_noise
 from rljax._core.records import PyTree
-from rljax._core.spaces import Discrete
-from rljax._core.trees import repeat, select, strong
-from rljax._networks.contract import first_carry, reset_carry
-from rljax._training.state import Actors
+from rljax._core.trees import merge_axes, select, size_in_bytes
 from rljax.envs._protocol import Env, TimeStep
 
+# Work is the numbers that a function reads and writes, over all its operations.
+# A reset of no more work than this is drawn for every step before the rollout, in one call.
+CHEAP_RESET = 512
+# A reset of more work than this many steps is worth an accelerator's waiting for the host.
+COSTLY_RESET = 4
+# Up to this many steps of all mapped runs, a second pass of the critic is cheaper than a wait.
+FEW_STEPS = 4096
 
-class PureRunner:
-    """Batches, steps and resets an `Env`."""
 
+class Draws(NamedTuple):
+    """One step's randomness. It is far cheaper in one large draw than in a small one each step.
+
+    `noise` is the policy's, and `resets` the first states; each is keys if it is drawn in the step.
+    """
+
+    noise: PyTree
+    resets: PyTree
+    step_keys: jax.Array
+    is_last: jax.Array
+
+
+class Row(NamedTuple):
+    """What a rollout keeps of one step. The last two are `None` if the other serves."""
+
+    step: Trajectory
+    carry_after: PyTree
+    end_value: jax.Array | None
+
+
+class PureCollector(Collector):
     def __init__(self, env: Env, policy: Policy) -> None:
-        self.env, self.policy = env, policy
+        super().__init__(policy)
+        self._env = env
 
-    def example(self) -> tuple[PyTree, TimeStep]:
-        """The shapes of one environment's state and of one step."""
+    def describe(self) -> tuple[PyTree, TimeStep]:
+        return self._traced.shapes
 
-        def first_step(key: jax.Array) -> tuple[PyTree, TimeStep]:
-            return self.step(key, self.reset(key)[0], zero_action(self.env.action_space))
+    def task(self, env_params: PyTree) -> Task:
+        return Task(self._env, self.agents).under(env_params)
 
-        return jax.eval_shape(first_step, jax.eval_shape(jax.random.key, 0))
-
-    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        env_state, obs = self.env.reset(key)
-        return strong((env_state, obs))
-
-    def step(self, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
-        env_state, step = strong(self.env.step(key, env_state, action))
-        if not isinstance(step, TimeStep):
-            raise TypeError(f"env.step must return (env_state, rljax.TimeStep), got {step!r}")
-        scalars = {name: getattr(step, name) for name in ("reward", "terminated", "truncated")}
-        for name, x in (
-            scalars | {f"info[{k!r}]": x for k, x in (step.info or {}).items()}
-        ).items():
-            if getattr(x, "shape", None) != ():
-                raise ValueError(
-                    f"env.step's {name} must be a scalar, got shape {jax.tree.map(jnp.shape, x)}"
-                )
-        return env_state, step.replace(
-            reward=step.reward.astype(jnp.promote_types(step.reward.dtype, jnp.float32)),
-            terminated=step.terminated.astype(bool),
-            truncated=step.truncated.astype(bool),
-        )
+    def reset(self, key: jax.Array, env_params: PyTree) -> tuple[PyTree, PyTree]:
+        return self.task(env_params).reset(key)
 
     def rollout(
-        self, key: jax.Array, weights: PyTree, actors: Actors, length: int
-    ) -> tuple[Actors, Trajectory]:
-        """Takes `length` steps. The trajectory has raw observations, and `info` as its extras."""
-        # Random numbers are far cheaper in one large draw than in a small one at each step.
-        size = len(actors.episode_step)
-        keys = jax.random.split(key, length * (1 + 2 * size))
-        reset_keys, step_keys = keys[length:].reshape(2, length, size)
-        noise = self.policy.noise(keys[:length], weights, actors.obs, actors.carry)
-        resets, reset_ended = plan_resets(self.reset, reset_keys)
+        self,
+        key: jax.Array,
+        weights: Weights,
+        start: Position,
+        env_params: PyTree,
+        length: int,
+        num_runs: int,
+    ) -> Rollout:
+        """Takes `length` steps. `num_runs` are mapped together, which bears on speed alone."""
+        task, agents, policy = self.task(env_params), self.agents, self.policy
+        first, _ = policy.outputs(weights, agents.to_rows(start.obs), start.carry)
+        num_envs = len(jax.tree.leaves(start.obs)[0])
+        row_bytes = size_in_bytes((start.obs, start.carry, first.distribution))
+        is_large = row_bytes > LARGE_STEP_BYTES * num_envs * agents.count
+        draws_resets = self._traced.reset_work <= CHEAP_RESET
 
-        def step(actors: Actors, inputs: Any) -> tuple[Actors, Trajectory]:
-            noise, resets, keys = inputs
-            distribution, carry = self.policy.distribution(weights, actors.obs, actors.carry)
-            sample = with_noise(distribution, noise)
-            action = self.policy.to_action(distribution, sample)
-            env_state, result = jax.vmap(self.step)(keys, actors.env_state, action)
-            ended = result.terminated | result.truncated
-            env_state, obs = reset_ended(resets, ended, (env_state, result.obs))
-            carry = reset_carry(self.policy.network, carry, ended)
-            row = transition(actors.obs, sample, result).replace(distribution=distribution)
-            return actors.replace(env_state=env_state, obs=obs, carry=carry), row
-
-        return jax.lax.scan(step, actors, (noise, resets, step_keys))
-
-    def evaluate(
-        self, key: jax.Array, weights: PyTree, max_steps: Any, num_episodes: int, greedy: bool
-    ) -> Metrics:
-        """Plays one episode in each of `num_episodes` environments."""
-
-        def step(loop: Any) -> Any:
-            t, running, env_state, obs, carry, totals = loop
-            keys = jax.random.split(jax.random.fold_in(step_key, t), num_episodes + 1)
-            _, action, carry = self.policy.act(weights, obs, carry, picker(keys[0], greedy))
-            new_state, result = jax.vmap(self.step)(keys[1:], env_state, action)
-            returns, lengths = totals["episode_return"], totals["episode_length"]
-            new = episode_metrics(returns + result.reward, lengths + 1, result.info)
-            env_state, obs, totals = select(
-                running, (new_state, result.obs, new), (env_state, obs, totals)
-            )
-            running &= ~(result.terminated | result.truncated)
-            return t + 1, running, env_state, obs, carry, totals
-
-        reset_key, step_key = jax.random.split(key)
-        env_state, obs = jax.vmap(self.reset)(jax.random.split(reset_key, num_episodes))
-        info = dict.fromkeys(self.example()[1].info or {}, jnp.float32(0))
-        totals = episode_metrics(jnp.zeros((), float), jnp.int32(0), info)
-        running, carry, totals = repeat(
-            (True, first_carry(self.policy.network), totals), num_episodes
+        keys = jax.random.split(key, length * (1 + 2 * num_envs))
+        noise, (resets, step_keys) = keys[:length], keys[length:].reshape(2, length, num_envs)
+        draws = Draws(
+            noise
+            if is_large
+            else jax.vmap(functools.partial(draw_noise, first.distribution))(noise),
+            jax.vmap(jax.vmap(task.reset))(resets) if draws_resets else resets,
+            step_keys,
+            jnp.arange(length) == length - 1,
         )
-        loop = 0, running, env_state, obs, carry, totals
-        return jax.lax.while_loop(lambda x: (x[0] < max_steps) & x[1].any(), step, loop)[-1]
 
+        def step(now: Position, draws: Draws) -> tuple[Position, Row]:
+            obs = agents.to_rows(now.obs)
+            out, carry = policy.outputs(weights, obs, now.carry)
+            noise = draw_noise(out.distribution, draws.noise) if is_large else draws.noise
+            sample = sample_from_noise(out.distribution, noise)
+            action = agents.to_envs(policy.to_action(out.distribution, sample))
+            env_state, result = jax.vmap(task.step)(draws.step_keys, now.env_state, action)
 
-def transition(obs: PyTree, sample: PyTree, result: TimeStep, live: Any = None) -> Trajectory:
-    """One row of a raw trajectory."""
-    return Trajectory(
-        obs=obs,
-        action=sample,
-        reward=result.reward,
-        terminated=result.terminated,
-        truncated=result.truncated,
-        next_obs=result.obs,
-        mask=live,
-        extras=result.info,
-    )
+            ended, old = result.terminated | result.truncated, (env_state, result.obs)
+            if draws_resets:
+                env_state, next_obs = select(ended, draws.resets, old)
+            else:
+                costly = self._traced.reset_work > COSTLY_RESET * self._traced.step_work
+                env_state, next_obs = on_demand(
+                    task.reset, draws.resets, ended, old, parts=32, may_wait=costly
+                )
+            ended = agents.spread(ended)
+            after = Position(
+                env_state=env_state, obs=next_obs, carry=policy.model.reset_carry(carry, ended)
+            )
 
+            row = agents.transition(obs, sample, result).replace(distribution=out.distribution)
+            if carry is not None or is_large:
+                row = row.replace(value=out.value)
+            if not is_large:
+                return after, Row(row, carry, None)
+            # Now no distribution, successor or carry is needed later, and so XLA stores none.
+            row = row.replace(log_prob=out.distribution.log_prob(sample))
+            return after, Row(
+                row, None, values_at(ended | draws.is_last, row.next_obs, carry, False)
+            )
 
-def zero_action(space: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda part: jnp.int32(0) if isinstance(part, Discrete) else jnp.zeros_like(part.low), space
-    )
+        def values_at(
+            flags: jax.Array, obs: PyTree, carry: PyTree, may_wait: bool
+        ) -> jax.Array | None:
+            if first.value is None:
+                return None
+            zeros = jnp.zeros(flags.shape, first.value.dtype)
+            return on_demand(
+                lambda row: policy.value(weights, *row),
+                (obs, carry),
+                flags,
+                zeros,
+                parts=16,
+                may_wait=may_wait,
+            )
+
+        end, (steps, carries, end_value) = jax.lax.scan(step, start, draws)
+        if not is_large:
+            # Values and log-probabilities are cheaper in one large batch than step by step.
+            steps = steps.replace(log_prob=steps.distribution.log_prob(steps.action))
+            flags = steps.terminated | steps.truncated | draws.is_last[:, None]
+            many = flags.size * num_runs > FEW_STEPS
+            end_value = values_at(*merge_axes((flags, steps.next_obs, carries)), many)
+            end_value = None if end_value is None else end_value.reshape(flags.shape)
+        return Rollout(steps=steps.replace(initial_carry=start.carry), end=end, end_value=end_value)
+
+    @functools.cached_property
+    def _traced(self) -> Traced:
+        return trace(self._env)

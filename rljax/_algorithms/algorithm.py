@@ -13,18 +13,25 @@ import optax
 
 from rljax._algorithms.schedules import is_schedule
 from rljax._algorithms.trajectory import Batch, Trajectory
-from rljax._core.checks import check_choice, check_int, check_range
-from rljax._core.records import PyTree, Record, static
-from rljax._core.returns import gae
+from rljax._core.checks import check_choice, check_int, check_range, is_traced
+from rljax._core.records import PyTree, Record, replace_unchecked, static, traced_fields
+from rljax._core.returns import gae, vtrace
 from rljax._networks.contract import Output
 
 Metrics = dict[str, jax.Array]
+# A traced field: a number, an array or a schedule, and where it can be turned off, `None`.
+Real = Any
 Apply = Callable[[PyTree, PyTree], Output]
 
 
-def adam(learning_rate: Any) -> optax.GradientTransformation:
+def adam_by_leaf(learning_rate: Real) -> optax.GradientTransformation:
+    # Without the ε under the root, a meta-gradient would be NaN wherever a gradient is 0.
+    return optax.adam(learning_rate, eps=1e-5, eps_root=1e-30)
+
+
+def adam(learning_rate: Real) -> optax.GradientTransformation:
     """Adam with ε = 1e-5 on one flat vector, which is a few operations and not a few a leaf."""
-    return optax.flatten(optax.adam(learning_rate, eps=1e-5))
+    return optax.flatten(adam_by_leaf(learning_rate))
 
 
 class Algorithm(Record):
@@ -45,10 +52,14 @@ class Algorithm(Record):
         max_grad_norm: The limit on the gradient's global norm; None for no limit.
         num_epochs: Passes over each trajectory.
         num_minibatches: Gradient steps in each pass. Every sample is used once a pass.
+        num_microbatches: Work through each minibatch in this many equal parts, to save memory.
+            The step is the same.
         normalize_advantages: Standardise advantages over the batch, each minibatch or each
             episode's part of the trajectory, or not at all: batch, minibatch, episode or none.
         optimizer: A function from the learning rate to an Optax transformation, such as
             `optax.sgd`. The default is Adam with ε = 1e-5.
+        vtrace: Correct for data from an older policy: advantages and targets by V-trace, from the
+            current parameters' values and log-probabilities.
 
     Example:
         >>> import rljax
@@ -60,16 +71,18 @@ class Algorithm(Record):
         0.9
     """
 
-    learning_rate: Any = 3e-4
-    gamma: Any = 0.99
-    gae_lambda: Any = 0.95
-    value_coef: Any = 0.5
-    entropy_coef: Any = 0.0
-    max_grad_norm: Any = 0.5
+    learning_rate: Real = 3e-4
+    gamma: Real = 0.99
+    gae_lambda: Real = 0.95
+    value_coef: Real = 0.5
+    entropy_coef: Real = 0.0
+    max_grad_norm: Real = 0.5
     num_epochs: int = static(4)
     num_minibatches: int = static(4)
     normalize_advantages: str = static("batch")
     optimizer: Callable[[Any], optax.GradientTransformation] = static(adam)
+    num_microbatches: int = static(1)
+    vtrace: bool = static(False)
 
     def __post_init__(self) -> None:
         for name in ("learning_rate", "gamma", "gae_lambda"):
@@ -77,9 +90,12 @@ class Algorithm(Record):
                 raise ValueError(f"{name} must be a number or a schedule, got None")
         self._check_ranges("gamma", "gae_lambda", high=1)
         self._check_ranges("learning_rate", "value_coef", "max_grad_norm")
+        refuse_zero("max_grad_norm", self.max_grad_norm, "would scale every gradient to 0")
         self._check_ranges("entropy_coef", low=-math.inf)
         check_int("num_epochs", self.num_epochs)
         check_int("num_minibatches", self.num_minibatches)
+        check_int("num_microbatches", self.num_microbatches)
+        check_choice("vtrace", self.vtrace, (False, True))
         scopes = ("none", "batch", "minibatch", "episode")
         check_choice("normalize_advantages", self.normalize_advantages, scopes)
         if not callable(self.optimizer):
@@ -106,16 +122,9 @@ class Algorithm(Record):
 
     def advantages(self, trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
         """Returns advantages and the critic's targets, each `[T, B]`. By default, by `gae`."""
-        return gae(
-            trajectory.reward,
-            trajectory.value,
-            trajectory.next_value,
-            gamma=self.gamma,
-            lambda_=self.gae_lambda,
-            terminated=trajectory.terminated,
-            truncated=trajectory.truncated,
-            mask=trajectory.mask,
-        )
+        if self.vtrace:
+            return estimate_by(vtrace, self, trajectory, trajectory.log_ratio)
+        return estimate_by(gae, self, trajectory)
 
     def after_update(self, metrics: Metrics) -> dict[str, Any]:
         """Returns new values for traced fields, given an update's metrics. By default, none."""
@@ -130,7 +139,31 @@ class Algorithm(Record):
                 check_range(name, number, low, high)
 
 
-def weighted(coef: Any, x: jax.Array) -> Any:
+def refuse_zero(name: str, value: Real, effect: str) -> None:
+    ends = (value.start, value.end) if is_schedule(value) else (value,)
+    if value is not None and not is_traced(ends) and not np.any(ends):
+        raise ValueError(f"{name}=0 {effect}; None turns it off")
+
+
+def estimate_by(
+    estimator: Callable[..., Any], algorithm: Algorithm, steps: Trajectory, *others: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Calls `gae` or its like. The estimates are data to the loss, and meta-gradients need them."""
+    return estimator(
+        steps.reward,
+        steps.value,
+        steps.next_value,
+        *others,
+        gamma=algorithm.gamma,
+        lambda_=algorithm.gae_lambda,
+        terminated=steps.terminated,
+        truncated=steps.truncated,
+        mask=steps.mask,
+        stop_gradient=False,
+    )
+
+
+def weighted(coef: Real, x: jax.Array) -> jax.Array | float:
     """`coef * x`, or 0 where `None` turns the term off."""
     return 0.0 if coef is None else coef * x
 
@@ -142,6 +175,16 @@ def critic_value(algorithm: Algorithm, out: Output) -> jax.Array:
             "return a value, or use VPG with baseline=None or baseline='linear'"
         )
     return out.value
+
+
+def exact_kl(batch: Batch, out: Output) -> jax.Array:
+    """KL(the rollout's policy ‖ the current one) at each step."""
+    if not (hasattr(batch.distribution, "kl") and hasattr(out.distribution, "kl")):
+        raise ValueError(
+            "kl_coef and desired_kl need the exact KL, and the network's distribution has no kl; "
+            "from unroll, only rljax's own distributions keep it. Use target_kl or sampled_kl"
+        )
+    return batch.distribution.kl(out.distribution)  # type: ignore[union-attr]
 
 
 def with_arrays(algorithm: Algorithm) -> Algorithm:
@@ -162,7 +205,8 @@ def with_arrays(algorithm: Algorithm) -> Algorithm:
             dtype = jnp.result_type(float)
         return x.astype(dtype) if isinstance(x, jax.Array) else np.asarray(x, dtype)
 
-    fields = [f for f in dataclasses.fields(algorithm) if f.name in algorithm._traced]
-    return algorithm._with(
-        **{f.name: jax.tree.map(partial(convert, f), getattr(algorithm, f.name)) for f in fields}
+    fields = [f for f in dataclasses.fields(algorithm) if f.name in traced_fields(algorithm)]
+    return replace_unchecked(
+        algorithm,
+        **{f.name: jax.tree.map(partial(convert, f), getattr(algorithm, f.name)) for f in fields},
     )

@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from rljax._algorithms.trajectory import Trajectory
+from rljax._algorithms.baselines import Baseline, Values
+from rljax._algorithms.trajectory import Batch, Trajectory
 from rljax._core.records import PyTree
 from rljax._core.trees import AxisName, sum_over_devices
 from rljax._networks.contract import split_action_mask
@@ -26,35 +27,42 @@ def features(obs: PyTree, episode_step: jax.Array) -> jax.Array:
     return jnp.concatenate([x, x**2, u, u**2, u**3, jnp.ones_like(u)], -1)
 
 
-def initial_weights(obs: PyTree) -> jax.Array:
-    """Weights that predict 0, for one example observation."""
-    size = sum(jnp.size(x) for x in jax.tree.leaves(split_action_mask(obs)[0]))
-    if size > MAX_OBS_SIZE:
-        raise ValueError(
-            f"baseline='linear' takes observations of at most {MAX_OBS_SIZE} numbers, got {size}; "
-            "use baseline='critic'"
-        )
-    return jnp.zeros(2 * size + 4, jnp.float32)
+class LinearBaseline(Baseline):
+    bootstraps_from = ("next_obs",)
 
+    def init(self, obs: PyTree) -> jax.Array:
+        size = sum(jnp.size(x) for x in jax.tree.leaves(split_action_mask(obs)[0]))
+        if size > MAX_OBS_SIZE:
+            raise ValueError(
+                f"baseline='linear' takes observations of at most {MAX_OBS_SIZE} numbers, got "
+                f"{size}; use baseline='critic'"
+            )
+        return jnp.zeros(2 * size + 4, jnp.float32)
 
-def predict(weights: jax.Array, obs: PyTree, episode_step: jax.Array) -> jax.Array:
-    return jnp.dot(features(obs, episode_step), weights, precision="highest")
+    def values(self, weights: jax.Array | None, steps: Trajectory) -> Values:
+        if weights is None:
+            raise ValueError("baseline='linear' needs a state that init made with that baseline")
 
+        def predict(obs: PyTree, episode_step: jax.Array) -> jax.Array:
+            return jnp.dot(features(obs, episode_step), weights, precision="highest")
 
-def refit(
-    weights: jax.Array, trajectory: Trajectory, targets: jax.Array, axis_name: AxisName
-) -> jax.Array:
-    """Solves the normal equations of all devices' live steps. Bad or no data keeps `weights`."""
-    x = features(trajectory.obs, trajectory.episode_step)
-    rows = jnp.concatenate([x, targets[..., None].astype(x.dtype)], -1)
-    if trajectory.mask is not None:
-        rows = jnp.where(trajectory.mask[..., None], rows, 0)
-    system = jnp.einsum("tbi,tbj->ij", rows[..., :-1], rows, precision="highest")
-    system = sum_over_devices(system, axis_name)
-    squares = jnp.diagonal(system)
-    ridge = RIDGE * jnp.maximum(squares, 1)
-    fitted = _solve(system + ridge[:, None] * jnp.eye(len(system), len(system) + 1, dtype=x.dtype))
-    return jnp.where(jnp.isfinite(fitted).all() & (squares[-1] > 0), fitted, weights)
+        value = predict(steps.obs, steps.episode_step)
+        if steps.next_obs is None:
+            return value, None
+        return value, predict(steps.next_obs, steps.episode_step + 1)
+
+    def refit(self, weights: jax.Array, batch: Batch, axis_name: AxisName) -> jax.Array:
+        """Solves the normal equations of all devices' live steps. Bad data changes nothing."""
+        x = features(batch.obs, batch.episode_step)
+        rows = jnp.concatenate([x, batch.target[..., None].astype(x.dtype)], -1)
+        if batch.mask is not None:
+            rows = jnp.where(batch.mask[..., None], rows, 0)
+        system = jnp.einsum("tbi,tbj->ij", rows[..., :-1], rows, precision="highest")
+        system = sum_over_devices(system, axis_name)
+        squares = jnp.diagonal(system)
+        ridge = RIDGE * jnp.maximum(squares, 1)
+        fitted = _solve(system + ridge[:, None] * jnp.eye(*system.shape, dtype=x.dtype))
+        return jnp.where(jnp.isfinite(fitted).all() & (squares[-1] > 0), fitted, weights)
 
 
 def _solve(system: jax.Array) -> jax.Array:

@@ -5,11 +5,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rljax._algorithms.algorithm import Algorithm, Apply, Metrics, critic_value, weighted
+from rljax._algorithms.algorithm import (
+    Algorithm,
+    Apply,
+    Metrics,
+    Real,
+    critic_value,
+    estimate_by,
+    exact_kl,
+    refuse_zero,
+    weighted,
+)
 from rljax._algorithms.schedules import is_schedule
-from rljax._algorithms.trajectory import Batch
+from rljax._algorithms.trajectory import Batch, Trajectory
 from rljax._core.losses import ppo_loss, value_loss
 from rljax._core.records import PyTree
+from rljax._core.returns.off_policy import vtrace_without_ratio
 
 
 class PPO(Algorithm):
@@ -30,6 +41,9 @@ class PPO(Algorithm):
         kl_coef: The weight of a penalty on the exact KL from the rollout's policy.
         kl_coef_target: Adapt kl_coef: double it after an update whose mean KL is above 1.5 times
             this, and halve it below two thirds of this, within [1e-6, 1e6].
+        desired_kl: Adapt the learning rate before each minibatch's step but an update's first:
+            divide it by 1.5 if the exact KL is above twice this, and multiply it by 1.5 if that is
+            below half of this, within [1e-5, 1e-2].
 
     Example:
         >>> import rljax
@@ -38,21 +52,31 @@ class PPO(Algorithm):
         2.0
     """
 
-    clip_epsilon: Any = 0.2
-    clip_epsilon_high: Any = None
-    value_clip_epsilon: Any = None
-    target_kl: Any = None
-    kl_coef: Any = None
-    kl_coef_target: Any = None
+    clip_epsilon: Real = 0.2
+    clip_epsilon_high: Real = None
+    value_clip_epsilon: Real = None
+    target_kl: Real = None
+    kl_coef: Real = None
+    kl_coef_target: Real = None
+    desired_kl: Real = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_ranges("clip_epsilon", "clip_epsilon_high", "value_clip_epsilon")
-        self._check_ranges("target_kl", "kl_coef", "kl_coef_target")
+        self._check_ranges("target_kl", "kl_coef", "kl_coef_target", "desired_kl")
+        refuse_zero("desired_kl", self.desired_kl, "would only ever lower the learning rate")
+        if self.desired_kl is not None and is_schedule(self.learning_rate):
+            raise ValueError("desired_kl adapts learning_rate, which must then be no schedule")
         if self.clip_epsilon is None and self.clip_epsilon_high is not None:
             raise ValueError("clip_epsilon_high needs clip_epsilon, but None turns clipping off")
         if self.kl_coef_target is not None and (self.kl_coef is None or is_schedule(self.kl_coef)):
             raise ValueError("kl_coef_target adapts kl_coef, which must then start as a number")
+
+    def advantages(self, trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
+        """As `Algorithm`'s. V-trace's leading ratio is left out, since the loss applies it."""
+        if self.vtrace:
+            return estimate_by(vtrace_without_ratio, self, trajectory, trajectory.log_ratio)
+        return super().advantages(trajectory)
 
     def loss(
         self, key: jax.Array, params: PyTree, apply: Apply, batch: Batch
@@ -65,7 +89,12 @@ class PPO(Algorithm):
         else:
             low, high = self.clip_epsilon, self.clip_epsilon_high
             policy = ppo_loss(
-                log_prob, batch.log_prob, batch.advantage, clip_epsilon=low, clip_epsilon_high=high
+                log_prob,
+                batch.log_prob,
+                batch.advantage,
+                clip_epsilon=low,
+                clip_epsilon_high=high,
+                stop_gradient=False,
             )
             clipped = (ratio < 1 - low) | (ratio > 1 + (low if high is None else high))
         value = value_loss(
@@ -73,12 +102,13 @@ class PPO(Algorithm):
             batch.target,
             old_values=None if self.value_clip_epsilon is None else batch.value,
             clip_epsilon=self.value_clip_epsilon,
+            stop_gradient=False,
         )
         entropy = out.distribution.entropy()
         loss = policy + weighted(self.value_coef, value) - weighted(self.entropy_coef, entropy)
         metrics = dict(policy_loss=policy, value_loss=value, entropy=entropy, clip_fraction=clipped)
         if self.kl_coef is not None:
-            metrics["kl"] = batch.distribution.kl(out.distribution)
+            metrics["kl"] = exact_kl(batch, out)
             metrics["kl_coef"] = self.kl_coef
             loss += self.kl_coef * metrics["kl"]
         return loss, metrics

@@ -1,15 +1,20 @@
 """The data that the learner takes, and its checks."""
 
+from typing import Any
+
 import chex
 import jax
 import jax.numpy as jnp
 
 from rljax._core.checks import as_array, check_flags, check_same_shape, known_values
-from rljax._core.conventions import float_dtype
+from rljax._core.conventions import ArrayLike, float_dtype
+from rljax._core.distributions import Distribution
+from rljax._core.distributions.base import harmless
 from rljax._core.records import PyTree, Record
 from rljax._core.trees import is_float, select
+from rljax._networks.contract import is_action_mask
 
-_FLAGS = ("terminated", "truncated", "mask")
+_FLAGS = ("terminated", "truncated", "mask", "active")
 _REALS = ("reward", "log_prob", "value", "next_value")
 
 
@@ -35,6 +40,11 @@ class Trajectory(Record):
         mask: `[T, B]`, true on live steps. The others do not exist, whatever they hold.
         initial_carry: Leaves `[B, ...]`, a recurrent network's carry before the first step.
         extras: Any pytree with leaves `[T, B, ...]`, passed on to the algorithm.
+        info: The environment's `info` at each step, as `Trainer.collect` gives it.
+        active: `[T, B]`, false where an agent's action was ignored: it is dead, or it is not its
+            turn. Such a step stays in the returns and trains the critic, but not the policy.
+        log_ratio: `[T, B]`, the current policy's `log_prob` less the one given. The learner sets
+            it, for an algorithm with `vtrace=True`.
 
     Example:
         >>> import numpy as np, rljax
@@ -48,25 +58,33 @@ class Trajectory(Record):
 
     obs: PyTree
     action: PyTree
-    reward: PyTree
-    terminated: PyTree
-    truncated: PyTree
-    log_prob: PyTree = None
-    value: PyTree = None
-    next_value: PyTree = None
+    reward: ArrayLike
+    terminated: ArrayLike
+    truncated: ArrayLike
+    log_prob: ArrayLike = None
+    value: ArrayLike = None
+    next_value: ArrayLike = None
     next_obs: PyTree = None
-    distribution: PyTree = None
-    episode_step: PyTree = None
-    mask: PyTree = None
+    distribution: Distribution | None = None
+    episode_step: ArrayLike = None
+    mask: ArrayLike = None
     initial_carry: PyTree = None
     extras: PyTree = None
+    info: dict[str, jax.Array] | None = None
+    active: ArrayLike = None
+    log_ratio: ArrayLike = None
 
 
 class Batch(Trajectory):
-    """A minibatch, as a loss sees it."""
+    """A minibatch, as a loss sees it.
 
-    advantage: PyTree
-    target: PyTree
+    Attributes:
+        advantage: Standardised as the algorithm asks.
+        target: What the critic should have said.
+    """
+
+    advantage: jax.Array
+    target: jax.Array
 
 
 def checked(trajectory: Trajectory) -> Trajectory:
@@ -105,7 +123,7 @@ def checked(trajectory: Trajectory) -> Trajectory:
     return trajectory
 
 
-def filled(trajectory: Trajectory) -> Trajectory:
+def fill_masked(trajectory: Trajectory) -> Trajectory:
     """Overwrites masked rows with a live one, which any network and loss can take."""
     mask = trajectory.mask
     if mask is None:
@@ -114,21 +132,42 @@ def filled(trajectory: Trajectory) -> Trajectory:
 
     def fill(x: jax.Array) -> jax.Array:
         row = x[first]
-        return select(
-            mask, x, (jnp.where(jnp.isfinite(row), row, 0) if is_float(x) else row)[None, None]
-        )
+        row = jnp.where(jnp.isfinite(row), row, 0) if is_float(x) else row
+        return select(mask, x, row[None, None])
 
+    carry = trajectory.initial_carry
     return jax.tree.map(fill, trajectory.replace(initial_carry=None)).replace(
         terminated=trajectory.terminated & mask,
         truncated=trajectory.truncated & mask,
         mask=mask,
         # A column with no live step is padding, and so is its carry.
-        initial_carry=select(
-            mask.any(0),
-            trajectory.initial_carry,
-            jax.tree.map(jnp.zeros_like, trajectory.initial_carry),
-        ),
+        initial_carry=select(mask.any(0), carry, jax.tree.map(jnp.zeros_like, carry)),
     )
+
+
+def fill_inactive(steps: Trajectory) -> Trajectory:
+    """Overwrites all that an inactive step says about its action, so that none of it matters."""
+    active = steps.active
+    if active is None:
+        return steps
+
+    def allow_all(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
+        return select(active, x, jnp.ones_like(x)) if is_action_mask(path) else x
+
+    steps = steps.replace(
+        obs=jax.tree.map_with_path(allow_all, steps.obs),
+        action=select(active, steps.action, jax.tree.map(jnp.zeros_like, steps.action)),
+    )
+    if steps.distribution is None:
+        return steps
+    return steps.replace(distribution=harmless(steps.distribution, active))
+
+
+def acting_steps(steps: Trajectory) -> jax.Array | None:
+    """Where the policy's action counts: on live steps that are active. `None` is everywhere."""
+    if steps.mask is None or steps.active is None:
+        return steps.active if steps.mask is None else steps.mask
+    return steps.mask & steps.active
 
 
 def count_episode_steps(ended: jax.Array, mask: jax.Array | None) -> jax.Array:

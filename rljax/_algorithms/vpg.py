@@ -1,11 +1,11 @@
 """The vanilla policy gradient."""
 
 import warnings
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from rljax._algorithms.algorithm import Algorithm, Apply, Metrics, critic_value, weighted
+from rljax._algorithms.algorithm import Algorithm, Apply, Metrics, Real, critic_value, weighted
 from rljax._algorithms.trajectory import Batch, Trajectory
 from rljax._core.checks import check_choice
 from rljax._core.losses import policy_gradient_loss, value_loss
@@ -36,8 +36,8 @@ class VPG(Algorithm):
         1
     """
 
-    learning_rate: Any = 3e-3
-    gae_lambda: Any = 1.0
+    learning_rate: Real = 3e-3
+    gae_lambda: Real = 1.0
     num_epochs: int = static(1)
     num_minibatches: int = static(1)
     baseline: str | None = static("critic")
@@ -67,6 +67,8 @@ class VPG(Algorithm):
     def advantages(self, trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
         if self.entropy_method == "max":
             bonus = self._bonus(trajectory.distribution.entropy())
+            if trajectory.active is not None:
+                bonus = jnp.where(trajectory.active, bonus, 0)
             trajectory = trajectory.replace(reward=trajectory.reward + bonus)
         return super().advantages(trajectory)
 
@@ -74,21 +76,22 @@ class VPG(Algorithm):
         self, key: jax.Array, params: PyTree, apply: Apply, batch: Batch
     ) -> tuple[jax.Array, Metrics]:
         out = apply(params, batch.obs)
-        policy = policy_gradient_loss(out.distribution.log_prob(batch.action), batch.advantage)
+        log_prob = out.distribution.log_prob(batch.action)
+        policy = policy_gradient_loss(log_prob, batch.advantage, stop_gradient=False)
         entropy = out.distribution.entropy()
         loss = policy - self._bonus(entropy) if self.entropy_method == "regularized" else policy
         if self.baseline == "critic":
-            value = value_loss(critic_value(self, out), batch.target)
+            value = value_loss(critic_value(self, out), batch.target, stop_gradient=False)
             loss += weighted(self.value_coef, value)
         else:
-            value = value_loss(batch.value, batch.target)
+            value = value_loss(batch.value, batch.target, stop_gradient=False)
         return loss, dict(policy_loss=policy, value_loss=value, entropy=entropy)
 
-    def _bonus(self, entropy: jax.Array) -> Any:
+    def _bonus(self, entropy: jax.Array) -> jax.Array | float:
         softened = jax.nn.softplus(entropy) if self.softplus_entropy else entropy
         return weighted(self.entropy_coef, softened)
 
 
-def _is(value: Any, *numbers: float) -> bool:
+def _is(value: Real, *numbers: float) -> bool:
     """Whether a traced field is plainly off or one of `numbers`."""
     return value is None or (isinstance(value, int | float) and value in numbers)

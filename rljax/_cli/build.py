@@ -7,13 +7,13 @@ from collections.abc import Mapping
 import jax
 
 import rljax
+from rljax._acting.normalizers import initial_obs_stats
 from rljax._cli import presets
 from rljax._core.records import PyTree
 from rljax._networks.contract import split_action_mask
 from rljax._storage import runs
 from rljax._storage import settings as table
 from rljax._storage.settings import Settings, flag
-from rljax._training.normalizers import initial_obs_stats
 from rljax.envs._protocol import Env, HostEnv
 
 _PRIVILEGED = ("privileged_state", "world_state")

@@ -46,12 +46,13 @@ def check_int(name: str, value: Any, low: int = 1) -> None:
         raise ValueError(f"{name} must be a static integer of at least {low}, got {value!r}")
 
 
-def check_key(key: Any) -> None:
-    """Refuses a seed, or another argument, in the place of one typed or raw random key."""
+def as_key(key: Any) -> jax.Array:
+    """Makes one typed or raw random key typed. Refuses a seed, or another argument."""
     dtype = getattr(key, "dtype", None)
     typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     if not (typed or dtype == np.uint32) or key.ndim != (0 if typed else 1):
         raise TypeError(f"key must be one key, as from jax.random.key(0), got {reprlib.repr(key)}")
+    return key if typed else jax.random.wrap_key_data(key)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -55,10 +55,6 @@ class Record:
         """Returns a copy with the given fields changed."""
         return dataclasses.replace(self, **changes)
 
-    def _with(self, **values: Any) -> Self:
-        """As `replace`, without checking or warning again."""
-        return copy.copy(self)._set(**values)
-
     def _set(self, **values: Any) -> Self:
         """Writes fields in place, unchecked. Only for a record that is still being built."""
         self.__dict__.update(values)
@@ -76,6 +72,27 @@ class Record:
     def _unflatten(cls, statics: tuple[Any, ...], leaves: Iterable[Any]) -> Self:
         values = zip(cls._static + cls._traced, (*statics, *leaves), strict=True)
         return object.__new__(cls)._set(**dict(values))
+
+
+R = TypeVar("R", bound=Record)
+
+
+def traced_fields(record: Record | type[Record]) -> tuple[str, ...]:
+    return record._traced
+
+
+def static_fields(record: Record | type[Record]) -> tuple[str, ...]:
+    return record._static
+
+
+def replace_unchecked(record: R, **values: Any) -> R:
+    """As `record.replace`, without checking or warning again."""
+    return copy.copy(record)._set(**values)
+
+
+def label_fields(kind: type[R], default: Any, **labels: Any) -> R:
+    """A record of `kind` with a label in each field: a prefix of the pytree of any such record."""
+    return kind._unflatten((), [labels.get(name, default) for name in kind._traced])
 
 
 def _keep_inherited_fields(cls: type[Record]) -> None:

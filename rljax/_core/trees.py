@@ -1,5 +1,6 @@
 """Operations on whole pytrees of arrays."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -24,6 +25,10 @@ def is_key(x: Any) -> bool:
 def same_structure(a: PyTree, b: PyTree) -> bool:
     structure: Any = jax.tree.structure(a)
     return bool(structure == jax.tree.structure(b))
+
+
+def size_in_bytes(tree: PyTree) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def select(flags: Any, new: PyTree, old: PyTree) -> PyTree:

@@ -1,13 +1,18 @@
-"""Shuffles a batch into minibatches and standardises their advantages."""
+"""Cuts a batch into minibatches and microbatches, with no sample leaving its device."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from rljax._algorithms.algorithm import Algorithm
-from rljax._algorithms.trajectory import Batch
-from rljax._core.masks import normalize
-from rljax._core.segments import segment_ids, segment_sum
-from rljax._core.trees import AxisName
+from rljax._algorithms.trajectory import Trajectory
+from rljax._core.records import PyTree, label_fields
+from rljax._learning.placement import Placement, Role
+
+Steps = TypeVar("Steps", bound=Trajectory)
 
 
 def shuffle(
@@ -18,7 +23,7 @@ def shuffle(
     The samples are laid out in `num_minibatches` rows and each column is rotated at random. Every
     sample then lands in one minibatch an epoch, each as likely as another, with no sort.
     """
-    columns = -(-size // num_minibatches)
+    columns = math.ceil(size / num_minibatches)
     # One draw serves both, since each further one costs a tenth of a second to compile.
     keys = jax.random.split(key, num_epochs * (num_minibatches + columns))
     keys, bits = keys[: -num_epochs * columns], jax.random.key_data(keys[-num_epochs * columns :])
@@ -32,44 +37,73 @@ def shuffle(
     return keys, indices.reshape(-1, columns)
 
 
-def take(batch: Batch, indices: jax.Array) -> Batch:
-    """The minibatch at `indices`: single steps of a flat batch, else whole sequences."""
-    axis = batch.reward.ndim - 1
-    size = batch.reward.shape[axis]
+@dataclasses.dataclass(frozen=True)
+class Batcher:
+    """Handles batches of samples: single steps on `axis` 0, or whole sequences on `axis` 1.
 
-    def gather(axis: int, tree: Batch) -> Batch:
-        return jax.tree.map(lambda x: jnp.take(x, indices, axis, mode="clip"), tree)
+    That axis holds the placement's shards one after another, and an index picks from each.
+    """
 
-    minibatch = gather(axis, batch.replace(initial_carry=None))
-    minibatch = minibatch.replace(initial_carry=gather(0, batch.initial_carry))
-    if batch.mask is None:
-        return minibatch
-    return minibatch.replace(mask=minibatch.mask & jnp.expand_dims(indices < size, range(axis)))
+    axis: int
+    placement: Placement
 
+    def to_samples(self, steps: PyTree) -> PyTree:
+        """From leaves `[T, B, ...]`."""
 
-def standardized(algorithm: Algorithm, batch: Batch, axis_name: AxisName) -> jax.Array:
-    """The advantages, normalised and then made positive as the algorithm asks."""
-    x, mask = batch.advantage, batch.mask
-    if algorithm.normalize_advantages == "episode":
-        x = _normalize_episodes(x, batch.terminated | batch.truncated, mask)
-    elif algorithm.normalize_advantages != "none":
-        x = normalize(x, mask, axis_name=axis_name)
-    if getattr(algorithm, "positive_advantages", False):
-        least = jnp.min(jax.lax.stop_gradient(x), where=mask, initial=jnp.inf)
-        least = least if axis_name is None else jax.lax.pmin(least, axis_name)
-        x = x - least if mask is None else jnp.where(mask, x - least, 0)
-    return x
+        def flatten(x: jax.Array) -> jax.Array:
+            by_shard = self._by_shard(x, 1).swapaxes(0, 1)
+            return by_shard.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
 
+        return steps if self.axis else jax.tree.map(flatten, steps)
 
-def _normalize_episodes(x: jax.Array, ends: jax.Array, mask: jax.Array | None) -> jax.Array:
-    live = jnp.ones_like(ends) if mask is None else mask
-    ids = segment_ids(ends)
+    def to_steps(self, samples: PyTree, shape: tuple[int, int]) -> PyTree:
+        """Back to leaves `[T, B, ...]`."""
+        shards = self.placement.num_shards
 
-    def total(x: jax.Array) -> jax.Array:
-        return jnp.take_along_axis(segment_sum(jnp.where(live, x, 0), ends=ends), ids, 0)
+        def unflatten(x: jax.Array) -> jax.Array:
+            by_shard = x.reshape(shards, shape[0], shape[1] // shards, *x.shape[1:])
+            return by_shard.swapaxes(0, 1).reshape(*shape, *x.shape[1:])
 
-    count = jnp.maximum(total(jnp.ones_like(x)), 1)
-    # The second pass removes the first one's rounding, so that equal advantages give zeros.
-    for _ in range(2):
-        x = x - total(x) / count
-    return jnp.where(live, x / (jnp.sqrt(total(x**2) / count) + 1e-8), 0)
+        return samples if self.axis else jax.tree.map(unflatten, samples)
+
+    def size(self, samples: Trajectory) -> int:
+        """The samples in one shard."""
+        return samples.reward.shape[self.axis] // self.placement.num_shards
+
+    def take(self, samples: Steps, indices: jax.Array) -> Steps:
+        """The samples at `indices`. One past the end is masked, if the batch has a mask."""
+
+        def gather(axis: int, tree: PyTree) -> PyTree:
+            def of_leaf(x: jax.Array) -> jax.Array:
+                picked = jnp.take(self._by_shard(x, axis), indices, axis + 1, mode="clip")
+                return jax.lax.collapse(picked, axis, axis + 2)
+
+            return jax.tree.map(of_leaf, tree)
+
+        part = gather(self.axis, samples.replace(initial_carry=None))
+        part = part.replace(initial_carry=gather(0, samples.initial_carry))
+        if part.mask is not None:
+            is_real = jnp.tile(indices < self.size(samples), self.placement.num_shards)
+            part = part.replace(mask=part.mask & jnp.expand_dims(is_real, range(self.axis)))
+        role = Role.COLUMNS if self.axis else Role.ROWS
+        return self.placement.pin(label_fields(type(part), role, initial_carry=Role.ROWS), part)
+
+    def map(self, function: Callable[[Steps], PyTree], samples: Steps, num_parts: int) -> PyTree:
+        """`function(samples)`, worked out a part at a time. It must treat each sample alone."""
+        size, axis = self.size(samples), self.axis
+        part_size = math.ceil(size / num_parts)
+        if part_size == size:
+            return function(samples)
+
+        def join(parts: jax.Array) -> jax.Array:
+            by_shard = jnp.moveaxis(self._by_shard(parts, axis + 1), 0, axis + 1)
+            padded = jax.lax.collapse(by_shard, axis + 1, axis + 3)
+            exact = jax.lax.slice_in_dim(padded, 0, size, axis=axis + 1)
+            return jax.lax.collapse(exact, axis, axis + 2)
+
+        indices = jnp.arange(math.ceil(size / part_size) * part_size).reshape(-1, part_size)
+        return jax.tree.map(join, jax.lax.map(lambda i: function(self.take(samples, i)), indices))
+
+    def _by_shard(self, x: jax.Array, axis: int) -> jax.Array:
+        shards = self.placement.num_shards
+        return x.reshape(*x.shape[:axis], shards, x.shape[axis] // shards, *x.shape[axis + 1 :])

@@ -1,76 +1,177 @@
-"""Derives what a trajectory lacks from the network, the baseline and the flags."""
+"""From a trajectory to advantages: derives what it lacks, estimates, and standardises."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from rljax._algorithms import linear_baseline
-from rljax._algorithms.trajectory import Trajectory, count_episode_steps, filled
+from rljax._algorithms.algorithm import Algorithm
+from rljax._algorithms.options import options_of
+from rljax._algorithms.trajectory import (
+    Batch,
+    Trajectory,
+    acting_steps,
+    count_episode_steps,
+    fill_inactive,
+    fill_masked,
+)
+from rljax._core.checks import check_same_shape
+from rljax._core.masks import normalize
 from rljax._core.records import PyTree
 from rljax._core.returns import shift_values
+from rljax._core.segments import segment_ids, segment_sum
 from rljax._core.trees import AxisName, is_float, repeat, same_structure, varying
-from rljax._networks.contract import AnyNetwork, Network, apply_steps, first_carry, replay
+from rljax._learning.batching import Batcher
+from rljax._learning.placement import Placement
+from rljax._learning.state import LearnerState
+from rljax._networks.model import Model, storable
+
+# Up to this many numbers in a layer's output, the network goes over a whole batch at once.
+AT_ONCE = 2**18
 
 
-def baseline_of(algorithm: Any) -> str | None:
-    return getattr(algorithm, "baseline", "critic")
+def estimate(
+    model: Model, placement: Placement, state: LearnerState, algorithm: Algorithm, steps: Trajectory
+) -> Batch:
+    """`steps`, with raw advantages and targets. `algorithm` is the state's, at this iteration."""
+    if algorithm.vtrace and steps.log_prob is None and steps.distribution is None:
+        raise ValueError("vtrace=True needs trajectory.log_prob, of the policy that acted")
+    steps = fill_inactive(prepare(model, varying(steps, placement.axis_name)))
+    steps = with_baseline(state, derive(model, placement, state, steps, algorithm.vtrace))
+    if steps.active is not None:
+        steps = steps.replace(log_prob=_resting_log_prob(steps))
+
+    advantage, target = algorithm.advantages(steps)
+    check_same_shape(reward=steps.reward, advantages=advantage, targets=target)
+    advantage, target = _only(acting_steps(steps), advantage), _only(steps.mask, target)
+    return Batch(**vars(steps), advantage=advantage, target=target)
 
 
-def complete(
-    network: AnyNetwork, state: Any, trajectory: Trajectory, axis_name: AxisName = None
-) -> Trajectory:
-    """Fills masked rows and missing fields. XLA drops whatever no one goes on to read."""
-    if trajectory.initial_carry is None:
-        carry = repeat(first_carry(network), trajectory.reward.shape[1])
-        trajectory = trajectory.replace(initial_carry=carry)
-    elif isinstance(network, Network):
+def prepare(model: Model, steps: Trajectory) -> Trajectory:
+    """Sets the first carry and `episode_step`, and puts harmless filler in masked rows."""
+    if steps.initial_carry is None:
+        steps = steps.replace(initial_carry=repeat(model.first_carry(), steps.reward.shape[1]))
+    elif model.first_carry() is None:
         raise ValueError("trajectory.initial_carry is set, but the network is not recurrent")
-    steps = filled(varying(trajectory, axis_name))
-    out, carries = replay(network, state.params, steps.obs, steps)
-    action = _as_sampled(steps.action, out.distribution)
-    steps = _setdefault(
-        steps.replace(action=action),
-        distribution=out.distribution,
-        episode_step=count_episode_steps(steps.terminated | steps.truncated, steps.mask),
-    )
-    steps = _setdefault(steps, log_prob=steps.distribution.log_prob(action))
+    steps = fill_masked(steps)
+    if steps.episode_step is not None:
+        return steps
+    ended = steps.terminated | steps.truncated
+    return steps.replace(episode_step=count_episode_steps(ended, steps.mask))
 
-    baseline, next_value = baseline_of(state.algorithm), None
-    if baseline == "linear":
-        if state.baseline is None:
-            raise ValueError("baseline='linear' needs a state that init made with that baseline")
-        value = linear_baseline.predict(state.baseline, steps.obs, steps.episode_step)
-        if steps.next_obs is not None:
-            next_value = linear_baseline.predict(
-                state.baseline, steps.next_obs, steps.episode_step + 1
-            )
-        steps = steps.replace(value=value, next_value=next_value)
-    elif baseline is None or (out.value is None and steps.value is None):
-        zeros = jnp.zeros_like(steps.reward)
-        steps = steps.replace(value=zeros, next_value=zeros)
+
+def derive(
+    model: Model, placement: Placement, state: LearnerState, steps: Trajectory, refresh: bool
+) -> Trajectory:
+    """Fills in what the network says. XLA drops whatever no one goes on to read.
+
+    With `refresh`, the values are the current ones even where others were given.
+    """
+    lacks_next_value = steps.next_value is None and steps.next_obs is not None
+    given = steps.distribution, steps.log_prob, steps.value
+    if refresh or lacks_next_value or any(field is None for field in given):
+        now = _run_network(model, placement, state, steps)
+        missing = {name: x for name, x in now.items() if getattr(steps, name) is None}
+        if steps.log_prob is None and steps.distribution is not None:
+            missing["log_prob"] = steps.distribution.log_prob(now["action"])
+        steps = steps.replace(action=now["action"], **missing)
     else:
-        if steps.next_obs is not None:
-            next_value = apply_steps(network, state.params, steps.next_obs, carries).value
-        steps = _setdefault(steps, value=out.value, next_value=next_value)
-    if steps.next_value is None:
-        steps = steps.replace(next_value=next_values_within(steps, steps.value))
+        steps = steps.replace(action=_as_sampled(steps.action, steps.distribution))
+
+    if refresh:
+        steps = steps.replace(
+            log_ratio=_only(acting_steps(steps), now["log_prob"] - steps.log_prob)
+        )
+    if refresh and now["value"] is not None:
+        next_value = now["next_value"]
+        if next_value is None:
+            next_value = next_values_within(steps, now["value"], steps.next_value)
+        steps = steps.replace(value=now["value"], next_value=next_value)
     return steps
 
 
-def next_values_within(steps: Trajectory, value: jax.Array) -> jax.Array:
-    """Each step's successor's value; NaN where an episode is cut, so that the update is skipped."""
-    unknown = jnp.full_like(value[0], jnp.nan)
-    shifted = shift_values(value, unknown, mask=steps.mask)
-    return jnp.where(steps.terminated, 0, jnp.where(steps.truncated, jnp.nan, shifted))
+def with_baseline(state: LearnerState, steps: Trajectory) -> Trajectory:
+    """Puts the values of the algorithm's baseline in the place of the network's."""
+    value, next_value = options_of(state.algorithm).baseline.values(state.baseline, steps)
+    if next_value is None:
+        next_value = next_values_within(steps, value)
+    return steps.replace(value=value, next_value=next_value)
 
 
-def _setdefault(steps: Trajectory, **values: PyTree) -> Trajectory:
-    return steps.replace(**{k: x for k, x in values.items() if getattr(steps, k) is None})
+def next_values_within(
+    steps: Trajectory, value: jax.Array, at_cuts: jax.Array | None = None
+) -> jax.Array:
+    """Each step's successor's value, which is the next step's unless the episode is cut there.
+
+    There it is `at_cuts`, by default NaN, so that the update is skipped.
+    """
+    shifted = shift_values(value, jnp.zeros_like(value[0]), mask=steps.mask)
+    cut = cuts(jnp, steps.terminated, steps.truncated, steps.mask)
+    return jnp.where(
+        cut, jnp.nan if at_cuts is None else at_cuts, _only(~steps.terminated, shifted)
+    )
+
+
+def cuts(xp: Any, terminated: jax.Array, truncated: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """The live steps whose successor is not in the trajectory. `xp` is NumPy, or JAX's."""
+    live = xp.ones_like(terminated) if mask is None else mask
+    time = xp.arange(len(live))[:, None]
+    is_last = time == xp.where(live, time, -1).max(0, keepdims=True)
+    return live & ~terminated & (truncated | is_last)
+
+
+def standardize(algorithm: Algorithm, batch: Batch, axis_name: AxisName) -> jax.Array:
+    """The advantages, normalised and then made positive as the algorithm asks."""
+    x, mask = batch.advantage, acting_steps(batch)
+    if algorithm.normalize_advantages == "episode":
+        x = _normalize_episodes(x, batch.terminated | batch.truncated, mask)
+    elif algorithm.normalize_advantages != "none":
+        x = normalize(x, mask, axis_name=axis_name)
+    if options_of(algorithm).positive_advantages:
+        least = jnp.min(x, where=mask, initial=jnp.inf)
+        # Unlike `pmin`, this has a gradient.
+        least = least if axis_name is None else jax.lax.all_gather(least, axis_name).min()
+        x = _only(mask, x - least)
+    return x
+
+
+def _run_network(
+    model: Model, placement: Placement, state: LearnerState, steps: Trajectory
+) -> dict[str, PyTree]:
+    """What the current parameters say about each step, by the name of a trajectory's field."""
+
+    def run(part: Trajectory) -> dict[str, PyTree]:
+        out = model.outputs(state.params, part.obs, part)
+        action = _as_sampled(part.action, out.distribution)
+        return {
+            "action": action,
+            "distribution": storable(out.distribution),
+            "log_prob": out.distribution.log_prob(action),
+            "value": out.value,
+            "next_value": None if part.next_obs is None else model.next_values(state.params, part),
+        }
+
+    # A large batch takes no more memory here than it will for a gradient.
+    obs_sizes = [math.prod(x.shape[2:]) for x in jax.tree.leaves(steps.obs)]
+    widths = [max(x.shape, default=1) for x in jax.tree.leaves(state.params)]
+    is_small = steps.reward.size * max(obs_sizes + widths) <= AT_ONCE
+    parts = 1 if is_small else state.algorithm.num_minibatches * state.algorithm.num_microbatches
+    batcher = Batcher(model.sample_axis, placement)
+    return batcher.to_steps(batcher.map(run, batcher.to_samples(steps), parts), steps.reward.shape)
+
+
+def _resting_log_prob(steps: Trajectory) -> jax.Array:
+    """`log_prob`, made to agree with the constant distribution of inactive steps."""
+    has_log_prob = hasattr(steps.distribution, "log_prob")
+    resting = steps.distribution.log_prob(steps.action) if has_log_prob else 1.0  # type: ignore[union-attr]
+    return jnp.where(steps.active, steps.log_prob, resting)
 
 
 def _as_sampled(action: PyTree, distribution: Any) -> PyTree:
     """Flattens logged actions of a scalar or matrix `Box` as the distribution holds them."""
+    if not hasattr(distribution, "mode"):
+        return action
     sample = jax.eval_shape(distribution.mode)
     if not same_structure(action, sample):
         raise ValueError(
@@ -82,3 +183,21 @@ def _as_sampled(action: PyTree, distribution: Any) -> PyTree:
         action,
         sample,
     )
+
+
+def _normalize_episodes(x: jax.Array, ends: jax.Array, mask: jax.Array | None) -> jax.Array:
+    ids = segment_ids(ends)
+
+    def total(x: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(segment_sum(_only(mask, x), ends=ends), ids, 0)
+
+    count = jnp.maximum(total(jnp.ones_like(x)), 1)
+    # The second pass removes the first one's rounding, so that equal advantages give zeros.
+    for _ in range(2):
+        x = x - total(x) / count
+    # The root of 0 has no finite gradient.
+    return _only(mask, x / (jnp.sqrt(jnp.maximum(total(x**2) / count, 1e-36)) + 1e-8))
+
+
+def _only(mask: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if mask is None else jnp.where(mask, x, 0)

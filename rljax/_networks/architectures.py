@@ -14,11 +14,11 @@ from rljax._networks.contract import (
     AnyNetwork,
     Network,
     RecurrentNetwork,
-    first_carry,
     split_action_mask,
 )
 from rljax._networks.heads import PolicyHead
 from rljax._networks.layers import dense, initialize, layer
+from rljax._networks.model import model_of
 from rljax._networks.torso import Torso
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -183,7 +183,7 @@ def actor_of(
         return None
     actor = dataclasses.replace(network.apply, critic=False)
     own = {name: x for name, x in params.items() if name != "critic"}
-    return actor.network(first_carry(network)), own, actor.critic_only
+    return actor.network(model_of(network).first_carry()), own, actor.critic_only
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

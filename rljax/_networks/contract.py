@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from rljax._core.distributions import Distribution
 from rljax._core.records import PyTree, Record
-from rljax._core.trees import merge_axes, repeat, select, split_axis, strong
 
 ACTION_MASK = "action_mask"
 
@@ -47,6 +46,11 @@ class RecurrentNetwork:
             fourth item reaches a loss as `out.extras`.
         initial_carry: The carry at an episode's start, a pytree of arrays with no batch axis, or
             a function without arguments that returns it.
+        unroll: Optional. `unroll(params, obs, carry, starts, mask) -> ((distribution, value),
+            carry)` takes one sequence, with leaves `[T, ...]`, and gives what scanning `apply`
+            would. `starts` marks each episode's first step, and `mask` the live steps. The learner
+            calls it in place of that scan, so a transformer trains in parallel over time. Its
+            distribution needs only `log_prob` and `entropy`.
 
     Example:
         >>> import jax.numpy as jnp, rljax
@@ -61,25 +65,33 @@ class RecurrentNetwork:
     init: Callable[..., PyTree]
     apply: Callable[..., tuple[Any, ...]]
     initial_carry: PyTree
+    unroll: Callable[..., tuple[Any, ...]] | None = dataclasses.field(default=None, kw_only=True)
 
 
 AnyNetwork = Network | RecurrentNetwork
 
 
 class Output(Record):
-    """What a network says about each step: `.distribution`, `.value` and `.extras`."""
+    """What a network says about each step.
 
-    distribution: Any
-    value: Any
+    Attributes:
+        distribution: The policy.
+        value: The critic's value, or `None`.
+        extras: Whatever else `apply` returned, or `None`.
+    """
+
+    distribution: Distribution
+    value: jax.Array | None
     extras: PyTree
 
 
-def check_network(network: Any) -> None:
-    if not isinstance(network, Network | RecurrentNetwork):
-        raise TypeError(
-            "network must be an rljax.Network or rljax.RecurrentNetwork, such as "
-            f"rljax.mlp(env.action_space), got {network!r}"
-        )
+def with_functions(
+    network: AnyNetwork, init: Callable[..., PyTree], apply: Callable[..., tuple[Any, ...]]
+) -> AnyNetwork:
+    """A network of the same kind. It has no `unroll`, which would disagree with this `apply`."""
+    if isinstance(network, Network):
+        return Network(init, apply)
+    return RecurrentNetwork(init, apply, network.initial_carry)
 
 
 def split_action_mask(obs: PyTree) -> tuple[PyTree, PyTree]:
@@ -90,75 +102,6 @@ def split_action_mask(obs: PyTree) -> tuple[PyTree, PyTree]:
     return {name: x for name, x in entries.items() if name != ACTION_MASK}, entries[ACTION_MASK]
 
 
-def first_carry(network: AnyNetwork) -> PyTree:
-    """The carry of one episode's first step; `None` for a network without memory."""
-    if isinstance(network, Network):
-        return None
-    carry = network.initial_carry
-    return strong(carry() if callable(carry) else carry)
-
-
-def reset_carry(network: AnyNetwork, carry: PyTree, ended: Any) -> PyTree:
-    """Starts the rows of `carry` (leaves `[B, ...]`) afresh where `ended`."""
-    return select(ended, repeat(first_carry(network), len(ended)), carry)
-
-
-def apply_one(
-    network: AnyNetwork, params: PyTree, obs: PyTree, carry: PyTree = None
-) -> tuple[Output, PyTree]:
-    """Applies either kind of network to one observation."""
-    carries = (carry,) if isinstance(network, RecurrentNetwork) else ()
-    result = network.apply(params, obs, *carries)
-    size = 2 + len(carries)
-    if not (
-        isinstance(result, tuple | list)
-        and len(result) in (size, size + 1)
-        and hasattr(result[0], "to_action")
-    ):
-        raise TypeError(
-            f"network.apply must return (distribution, value{', carry' * len(carries)}), and may "
-            f"add extras, where distribution is such as rljax.Categorical; got {result!r}"
-        )
-    value = result[1]
-    if value is not None:
-        if jnp.shape(value) != ():
-            raise ValueError(
-                "network.apply must return a scalar value for one observation, "
-                f"got shape {jnp.shape(value)}"
-            )
-        value = jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))
-    extras = result[size] if len(result) > size else None
-    return Output(distribution=result[0], value=value, extras=extras), result[
-        2
-    ] if carries else None
-
-
-def apply_batch(
-    network: AnyNetwork, params: PyTree, obs: PyTree, carry: PyTree = None
-) -> tuple[Output, PyTree]:
-    """Applies a network to observations and carries with leaves `[B, ...]`."""
-    return jax.vmap(lambda obs, carry: apply_one(network, params, obs, carry))(obs, carry)
-
-
-def apply_steps(network: AnyNetwork, params: PyTree, obs: PyTree, carry: PyTree = None) -> Output:
-    """Applies a network to leaves `[T, B, ...]`, each step with its own carry."""
-    shape = jax.tree.leaves(obs)[0].shape[:2]
-    return split_axis(apply_batch(network, params, *merge_axes((obs, carry)))[0], shape)
-
-
-def replay(network: AnyNetwork, params: PyTree, obs: PyTree, steps: Any) -> tuple[Output, PyTree]:
-    """Runs a network along `obs` (leaves `[T, B, ...]`) as it ran when `steps` were collected.
-
-    Returns the outputs, and the carry after each step but before any reset.
-    """
-    if isinstance(network, Network):
-        return apply_steps(network, params, obs), None
-
-    def step(carry: PyTree, inputs: Any) -> tuple[PyTree, Any]:
-        obs, ended, live = inputs
-        out, after = apply_batch(network, params, obs, carry)
-        return select(live, reset_carry(network, after, ended), carry), (out, after)
-
-    ended = steps.terminated | steps.truncated
-    live = jnp.ones_like(ended) if steps.mask is None else steps.mask
-    return jax.lax.scan(step, steps.initial_carry, (obs, ended, live))[1]
+def is_action_mask(path: tuple[Any, ...]) -> bool:
+    """Whether a leaf of an observation, at this path, belongs to the `"action_mask"` entry."""
+    return jax.tree_util.keystr(path[:1], simple=True) == ACTION_MASK

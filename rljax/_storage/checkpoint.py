@@ -9,7 +9,7 @@ import numpy as np
 
 from rljax._core.records import PyTree
 from rljax._core.trees import is_key
-from rljax._learning.learner import LearnerState
+from rljax._learning.state import LearnerState
 from rljax._storage import files, leaves, migrations, moments, processes, tensorfile
 from rljax._storage.files import PathLike
 from rljax._storage.leaves import Stored

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from rljax._core.records import PyTree
-from rljax._learning.learner import LearnerState
+from rljax._learning.state import LearnerState
 from rljax._storage.leaves import Stored, kind_of, nodes, path_name
 from rljax._storage.tensorfile import Spec
 

@@ -2,39 +2,54 @@
 
 import math
 import os
-from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
-from jax.extend.core import Var
 
+from rljax._acting.collector import Collector
 from rljax._algorithms.algorithm import Algorithm
-from rljax._core.records import PyTree
-from rljax._networks.contract import AnyNetwork, apply_one, first_carry
-from rljax.envs._protocol import TimeStep
+from rljax._core.jaxprs import dependents
+from rljax._core.trees import size_in_bytes
 
 # One iteration's metrics.
 METRICS_BYTES = 64
+# Where a container's limit stands, under versions 2 and 1 of Linux's control groups.
+LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def size_in_bytes(tree: PyTree) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+class Footprint(NamedTuple):
+    """Low estimates, in bytes.
+
+    Attributes:
+        state: A run's state.
+        rollout: What a rollout stores.
+        activations: What the network would hold for the gradient of a whole rollout.
+    """
+
+    state: int
+    rollout: int
+    activations: int
+
+    def working(self, algorithm: Algorithm) -> float:
+        """What one iteration works in."""
+        parts = algorithm.num_minibatches * algorithm.num_microbatches
+        return self.rollout + self.activations / parts
 
 
-def estimate(
-    network: AnyNetwork, env_state: PyTree, step: TimeStep, num_envs: int, length: int
-) -> tuple[int, int]:
-    """Low estimates of the bytes in a run's state, and of those that an iteration works in."""
-    params = jax.eval_shape(network.init, jax.eval_shape(jax.random.key, 0), step.obs)
-    forward = jax.make_jaxpr(partial(apply_one, network))(params, step.obs, first_carry(network))
+def footprint(collector: Collector, num_envs: int, length: int) -> Footprint:
+    model, obs = collector.policy.model, collector.example_obs
+    params = jax.eval_shape(model.network.init, jax.eval_shape(jax.random.key, 0), obs)
+    forward = jax.make_jaxpr(model.step)(params, obs, model.first_carry()).jaxpr
     # What depends on the observation is held for every step. The widest such array is sure to be.
-    batched, widest = set(forward.jaxpr.invars[len(jax.tree.leaves(params)) :]), 0
-    for eqn in forward.eqns:
-        if any(isinstance(v, Var) and v in batched for v in eqn.invars):
-            batched.update(eqn.outvars)
-            widest = max(widest, size_in_bytes([v.aval for v in eqn.outvars]))
-    state = 3 * size_in_bytes(params) + num_envs * size_in_bytes((env_state, step.obs))
-    # Two observations, the other per-step fields, and a layer's input and output.
-    return state, num_envs * length * (2 * size_in_bytes(step.obs) + 48 + 2 * widest)
+    of_obs = dependents(forward, forward.invars[len(jax.tree.leaves(params)) :])
+    widest = max(size_in_bytes(v.aval) for v in of_obs) if model.steps_in_update else 0
+    num_steps = num_envs * collector.agents.count * length
+    return Footprint(
+        state=3 * size_in_bytes(params) + num_envs * size_in_bytes(collector.example),
+        rollout=num_steps * (size_in_bytes(obs) + 48),
+        activations=num_steps * 2 * widest,
+    )
 
 
 def plan_bytes(algorithm: Algorithm, batch_size: int) -> int:
@@ -45,15 +60,22 @@ def plan_bytes(algorithm: Algorithm, batch_size: int) -> int:
 
 def check_memory(needed: float, num_devices: int, request: str, remedy: str) -> None:
     """Refuses `needed` bytes in all, spread over `num_devices` of this process's devices."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    if "bytes_limit" in stats:
-        available = stats["bytes_limit"] * num_devices
-    elif hasattr(os, "sysconf"):
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    else:
+    # A limit of 0 means that it is unknown.
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if not limit and jax.default_backend() != "cpu":
         return
+    available = limit * num_devices if limit else _host_bytes()
     if needed > available:
         raise ValueError(
             f"{request} would need at least {needed / 2**30:,.1f} GiB of memory, and there are "
             f"{available / 2**30:,.1f} GiB; {remedy}"
         )
+
+
+def _host_bytes() -> float:
+    """The machine's memory, or a container's share of it."""
+    texts = [path.read_text().strip() for path in map(Path, LIMIT_FILES) if path.is_file()]
+    limits = [int(text) for text in texts if text.isdigit()]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(limits, default=math.inf)

@@ -1,58 +1,83 @@
 """Everything that a run needs in order to go on."""
 
-from typing import Any
-
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from rljax._core.records import PyTree, Record
-from rljax._learning.learner import LearnerState
-from rljax._training.normalizers import Counter, RunningStats, initial_obs_stats
-
-
-class Actors(Record):
-    """Where each environment stands. Leaves are `[num_envs, ...]`, and a mesh shards them."""
-
-    env_state: PyTree
-    obs: PyTree
-    carry: PyTree
-    episode_step: Any
-    episode_return: Any
-    discounted_return: Any
+from rljax._acting.episodes import Actors
+from rljax._acting.normalizers import Counter, RunningStats
+from rljax._acting.policy import Weights
+from rljax._algorithms.algorithm import Metrics
+from rljax._core.checks import is_traced
+from rljax._core.records import PyTree
+from rljax._learning.state import LearnerState
 
 
 class TrainState(LearnerState):
-    """A trainer's state. `episodes` holds the last rollout's metrics, for `update` to report."""
+    """What `Trainer.init` gives and `Trainer.run` takes and returns.
+
+    It has the fields of `LearnerState`, the property `steps`, and these.
+
+    Attributes:
+        obs_stats: The running statistics of each float entry of the observation, or `None`.
+        reward_stats: Those of the discounted return, which scale the rewards, or `None`.
+        key: The source of all further randomness.
+        actors: Each environment's state, observation and carry, and its episode so far.
+        episodes: The last rollout's episode metrics, for `update` to report.
+        step_count: The live environment steps so far. Read it as `steps`.
+        env_params: What `env.with_params` gets, or `None`. Replace it to change the task.
+        acting: With `overlap=True`, the parameters and statistics that take the next rollout,
+            which are one update old. Otherwise `None`.
+    """
 
     obs_stats: PyTree
     reward_stats: RunningStats | None
-    key: Any
+    key: jax.Array
     actors: Actors
-    episodes: dict[str, Any]
+    episodes: Metrics
     step_count: Counter
+    env_params: PyTree = None
+    acting: Weights | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.key, jax.Array | np.ndarray) and self.key.dtype == np.uint32:
+            self._set(key=jax.random.wrap_key_data(self.key))
+        self._set(env_params=as_env_params(self.env_params))
 
     @property
-    def steps(self) -> int:
-        """Host-only: the exact number of live environment steps taken so far."""
-        return int(self.step_count)
+    def weights(self) -> Weights:
+        return Weights(params=self.params, obs_stats=self.obs_stats)
+
+    @property
+    def steps(self) -> int | np.ndarray:
+        """Host-only: the exact number of live environment steps; an array for mapped states."""
+        if is_traced(self.step_count):
+            raise TypeError(
+                "state.steps is host-only, since it may pass 32 bits, but this state is traced. "
+                'Inside jit or vmap, use state.iteration or the metric "num_steps"'
+            )
+        high, low = (
+            np.asarray(x, np.int64)
+            for x in jax.device_get((self.step_count.high, self.step_count.low))
+        )
+        steps = (high << 32) + low
+        return steps if steps.ndim else int(steps)
 
 
-def check_state(state: Any, num_envs: int, normalize_obs: bool, normalize_rewards: bool) -> None:
-    """Refuses a state that a trainer with these options could not have made."""
-    if not isinstance(state, TrainState):
-        raise TypeError(
-            "state must be what trainer.init gave, or the first of the pair that run gave, got a "
-            f"{type(state).__name__}"
-        )
-    if (shape := state.actors.episode_step.shape) != (num_envs,):
-        raise ValueError(
-            f"state holds environments of shape {shape}, but the trainer has num_envs={num_envs}"
-        )
-    if normalize_obs and state.obs_stats is None:
-        # A lone array of integers has no statistics, whatever the option.
-        normalize_obs = jax.eval_shape(initial_obs_stats, state.actors.obs) is not None
-    for name, ours, theirs in [
-        ("normalize_obs", normalize_obs, state.obs_stats is not None),
-        ("normalize_rewards", normalize_rewards, state.reward_stats is not None),
-    ]:
-        if ours != theirs:
-            raise ValueError(f"state was made with {name}={theirs}, but the trainer has {ours}")
+def as_env_params(tree: PyTree) -> PyTree:
+    """Gives Python's numbers fixed dtypes, so that `10`, `9.8` and an array compile only once."""
+
+    def convert(path: tuple[object, ...], x: object) -> object:
+        if isinstance(x, str) or callable(x):
+            raise TypeError(
+                f"env_params{jax.tree_util.keystr(path)} must be a number, an array or an "
+                f"rljax.anneal, got {x!r}"
+            )
+        if isinstance(x, jax.Array):
+            return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+        if isinstance(x, bool | int | float | np.generic | np.ndarray):
+            return np.asarray(x, jnp.result_type(float if type(x) is int else x))
+        return x
+
+    return jax.tree.map_with_path(convert, tree)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax._acting import resets
+from rljax._acting import pure
 
 pytestmark = [
     pytest.mark.slow,
@@ -74,7 +74,7 @@ def test_a_masked_jumanji_task_is_learnt():
 
 
 def test_a_costly_reset_runs_only_where_an_episode_ended(monkeypatch):
-    calls, recompute = [], resets.recompute
+    calls, recompute = [], pure.on_demand
 
     def counting(reset, *arguments):
         # Counting inside the environment would itself make the reset look costly.
@@ -84,7 +84,7 @@ def test_a_costly_reset_runs_only_where_an_episode_ended(monkeypatch):
 
         return recompute(counted, *arguments)
 
-    monkeypatch.setattr(resets, "recompute", counting)
+    monkeypatch.setattr(pure, "on_demand", counting)
     trainer, state = start(
         "jumanji:Maze-v0", rljax.PPO(), dict(time_limit=20), (), num_envs=8, rollout_length=50
     )

@@ -12,7 +12,7 @@ from scipy.special import expit
 import rljax
 from rljax._networks import cpu_gradients, layers
 from rljax._networks.architectures import actor_of
-from rljax._networks.contract import apply_one, first_carry
+from rljax._networks.model import model_of
 from tests.support import assert_close
 
 KEY = jax.random.key(0)
@@ -169,9 +169,9 @@ def test_the_actor_alone_gives_the_same_policy(build, options):
     assert jax.tree.map(np.shape, jax.eval_shape(actor.init, KEY, seen)) == jax.tree.map(
         np.shape, own
     )
-    whole = apply_one(network, params, obs, first_carry(network))[0]
+    whole = model_of(network).step(params, obs, model_of(network).first_carry())[0]
     for given in obs, seen:
-        alone, carry = apply_one(actor, own, given, first_carry(actor))
+        alone, carry = model_of(actor).step(own, given, model_of(actor).first_carry())
         assert_close(alone.distribution, whole.distribution, 0)
         assert alone.value is None and "critic" not in (carry or ())
     assert actor_of(rljax.Network(network.init, partial(network.apply)), params) is None
@@ -214,7 +214,7 @@ def test_raw_keys_and_no_rank_promotion(build, continuous):
     network = build({"gear": TWO, "push": [BOX] * 8}, continuous=continuous)
 
     def loss(params, key, obs):
-        out = apply_one(network, params, obs, first_carry(network))[0]
+        out = model_of(network).step(params, obs, model_of(network).first_carry())[0]
         x = out.distribution.sample(key)
         return (
             out.distribution.log_prob(x) + out.distribution.to_action(x)["push"][0][0] + out.value

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import rljax
 from rljax import load, save
-from rljax._learning.learner import LearnerState
+from rljax._learning.state import LearnerState
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import optax
 import pytest
 
 import rljax
-from rljax._acting import resets
-from rljax._training import cpu
+from rljax._acting import pure
+from rljax._learning import compiler
 from tests.support import assert_close, compilations, distance
 from tests.training.toys import KEY, Clock, Guess, cartpole, linear
 
@@ -116,14 +116,14 @@ def test_the_outermost_program_equals_one_inside_a_users_jit(started):
     inside = jax.jit(lambda key: trainer.run(trainer.init(key, PPO), 2))(KEY)
     assert_close(inside, trainer.run(state, 2), 1e-4)
     # With no traced argument, too, the inner program must leave its compiler options out.
-    assert jax.jit(lambda: cpu.jit(jnp.exp)(np.float32(0)))() == 1
+    assert jax.jit(lambda: compiler.jit(jnp.exp)(np.float32(0)))() == 1
 
 
 def test_both_ways_to_reset_give_the_same_rollout(started, monkeypatch):
     trainer, state = started
     expected = trainer.collect(trainer.run(state, 1)[0])
     assert expected[1].terminated.any()
-    monkeypatch.setattr(resets, "CHEAP_WORK", 0)
+    monkeypatch.setattr(pure, "CHEAP_RESET", 0)
     other = cartpole(normalize_obs=True, normalize_rewards=True)
     assert_close(other.collect(trainer.run(state, 1)[0]), expected)
 

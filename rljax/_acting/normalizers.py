@@ -1,23 +1,30 @@
 """Running statistics, and the observation and reward normalisers built on them."""
 
+import warnings
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
+from rljax._acting.sums import running_sums
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.records import PyTree, Record
 from rljax._core.trees import AxisName, is_float, select, sum_over_devices
-from rljax._networks.contract import ACTION_MASK
+from rljax._networks.contract import is_action_mask
 
 OBS_LIMIT = 10.0
 
 
 class Counter(Record):
-    """An exact count in two 32-bit words. One would overflow, and a float32 would stall."""
+    """An exact count. One 32-bit word would overflow, and a float32 would stall.
 
-    high: Any
-    low: Any
+    Attributes:
+        high: The count's upper 32 bits.
+        low: Its lower 32 bits.
+    """
+
+    high: jax.Array
+    low: jax.Array
 
     @classmethod
     def zero(cls) -> Self:
@@ -35,10 +42,16 @@ class Counter(Record):
 
 
 class RunningStats(Record):
-    """The mean and the population variance of the finite samples seen, for each feature."""
+    """Statistics of the finite samples seen, for each feature on its own.
 
-    mean: Any
-    var: Any
+    Attributes:
+        mean: Shaped like one sample.
+        var: The population variance, likewise.
+        count: The number of samples.
+    """
+
+    mean: jax.Array
+    var: jax.Array
     count: Counter
 
     @classmethod
@@ -54,6 +67,7 @@ class RunningStats(Record):
         # Measured from one of the samples, a constant feature has exactly its own value as mean.
         origin = jax.lax.stop_gradient(x).max((0, 1), where=valid, initial=-jnp.inf)
         origin = origin if axis_name is None else jax.lax.pmax(origin, axis_name)
+        origin = jnp.where(jnp.isfinite(origin), origin, 0)
         x = jnp.where(valid, x - origin[None, None], 0)
         sums = valid.sum((0, 1), x.dtype), x.sum((0, 1)), valid.any(range(2, x.ndim)).sum()
         added, total, num_samples = sum_over_devices(sums, axis_name)
@@ -83,10 +97,27 @@ def initial_obs_stats(obs: PyTree) -> PyTree:
     """`RunningStats` in place of each float entry but the action mask; `None` for the others."""
 
     def stats(path: tuple[Any, ...], x: jax.Array) -> RunningStats | None:
-        name = jax.tree_util.keystr(path[:1], simple=True)
-        return RunningStats.like(x) if is_float(x) and name != ACTION_MASK else None
+        return RunningStats.like(x) if is_float(x) and not is_action_mask(path) else None
 
     return jax.tree.map_with_path(stats, obs)
+
+
+def warn_of_unnormalized(obs: PyTree) -> None:
+    """Flags, masks and pixels need no statistics. Other integers might, and get none."""
+    integers = [
+        f"obs{jax.tree_util.keystr(path)}"
+        for path, x in jax.tree.leaves_with_path(obs)
+        if jnp.issubdtype(x.dtype, jnp.integer)
+        and not (is_action_mask(path) or (x.dtype == jnp.uint8 and x.ndim > 1))
+    ]
+    if not jax.tree.leaves(jax.eval_shape(initial_obs_stats, obs)):
+        warnings.warn("normalize_obs has no effect: obs has no float entry", stacklevel=2)
+    elif integers:
+        warnings.warn(
+            f"normalize_obs leaves the integers in {', '.join(integers)} as they are; to "
+            "standardise them, let the environment give them as floats",
+            stacklevel=2,
+        )
 
 
 def update_obs_stats(obs_stats: PyTree, steps: Trajectory, axis_name: AxisName) -> PyTree:
@@ -110,15 +141,16 @@ def normalize_obs(obs_stats: PyTree, obs: PyTree) -> PyTree:
 def running_returns(
     start: jax.Array, steps: Trajectory, gamma: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The discounted sum of each episode's rewards so far, `[T, B]`, and the next `start`."""
+    """The discounted sum of each episode's rewards so far, `[T, B]`, and the next `start`.
 
-    def step(total: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
-        reward, ended, live = inputs
-        new = (gamma * total + reward).astype(total.dtype)
-        total = jnp.where(live & jnp.isfinite(new), new, total)
-        return jnp.where(live & ended, 0, total), new
-
-    ended = steps.terminated | steps.truncated
-    live = jnp.ones_like(ended) if steps.mask is None else steps.mask
-    start, returns = jax.lax.scan(step, start, (steps.reward, ended, live))
-    return returns, start
+    A reward that is not finite is passed over, and its own sum is not finite either.
+    """
+    live = jnp.ones_like(steps.terminated) if steps.mask is None else steps.mask
+    counts = live & jnp.isfinite(steps.reward)
+    returns, last = running_sums(
+        start,
+        jnp.where(counts, steps.reward, 0).astype(start.dtype),
+        (steps.terminated | steps.truncated) & live,
+        jnp.where(counts, gamma, 1).astype(start.dtype),
+    )
+    return jnp.where(counts, returns, steps.reward), jnp.where(jnp.isfinite(last), last, 0)

@@ -2,8 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import rljax
-from rljax._training import normalizers
-from rljax._training.normalizers import Counter, RunningStats
+from rljax._acting import normalizers
+from rljax._acting.normalizers import Counter, RunningStats
 from tests.support import assert_close
 from tests.training.toys import KEY, Clock, linear
 

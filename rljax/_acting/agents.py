@@ -1,0 +1,81 @@
+"""An environment's agents. To the network and the learner, each is one more row of the batch."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from rljax._algorithms.trajectory import Trajectory
+from rljax._core.records import PyTree
+from rljax._core.trees import merge_axes, split_axis
+from rljax.envs._protocol import TimeStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Agents:
+    """`shape` is that of one environment's reward: `(A,)`, or `()` for a lone agent."""
+
+    shape: tuple[int, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def to_rows(self, tree: PyTree) -> PyTree:
+        """From leaves `[B, A, ...]` to `[B × A, ...]`, one environment's agents side by side."""
+        return merge_axes(tree) if self.shape else tree
+
+    def to_envs(self, tree: PyTree) -> PyTree:
+        """Back to leaves `[B, A, ...]`."""
+        if not self.shape:
+            return tree
+        return jax.tree.map(lambda x: split_axis(x, (len(x) // self.count, self.count)), tree)
+
+    def spread(self, tree: PyTree) -> PyTree:
+        """Gives each agent its environment's number: from leaves `[B]` to `[B × A]`."""
+        return jax.tree.map(lambda x: jnp.repeat(x, self.count), tree) if self.shape else tree
+
+    def active(self, obs: PyTree) -> jax.Array | None:
+        """The flag in an observation. A lone agent's `"active"` is a feature like any other."""
+        entries = obs._asdict() if hasattr(obs, "_asdict") else obs
+        has_flag = self.shape and isinstance(entries, Mapping) and "active" in entries
+        return entries["active"].astype(bool) if has_flag else None
+
+    def transition(self, obs: PyTree, action: PyTree, result: TimeStep) -> Trajectory:
+        """One step of a raw trajectory, from `obs` and `action` in rows and a batch's `result`."""
+        return Trajectory(
+            obs=obs,
+            action=action,
+            reward=self.to_rows(result.reward),
+            terminated=self.spread(result.terminated),
+            truncated=self.spread(result.truncated),
+            next_obs=self.to_rows(result.obs),
+            info=self.spread(result.info or None),
+            active=self.active(obs),
+        )
+
+    def check(self, step: TimeStep) -> None:
+        """Refuses one environment's step if an array has the wrong axis of agents."""
+        scalars = {name: getattr(step, name) for name in ("terminated", "truncated")}
+        for name, x in (
+            scalars | {f"info[{k!r}]": x for k, x in (step.info or {}).items()}
+        ).items():
+            if getattr(x, "shape", None) != ():
+                shape = jax.tree.map(jnp.shape, x)
+                raise ValueError(f"env.step's {name} must be a scalar, got shape {shape}")
+        if step.reward.shape != self.shape:
+            expected = (
+                f"have shape {self.shape}, as the actions do" if self.shape else "be a scalar"
+            )
+            raise ValueError(f"env.step's reward must {expected}, got shape {step.reward.shape}")
+        for path, x in jax.tree.leaves_with_path(step.obs):
+            if x.shape[: len(self.shape)] != self.shape:
+                raise ValueError(
+                    f"env.step's reward must be a scalar, got shape {self.shape}. Or, with an "
+                    "agent for each reward, every leaf of obs must start with that axis, but "
+                    f"obs{jax.tree_util.keystr(path)} has shape {x.shape}"
+                )
+        if (active := self.active(step.obs)) is not None and active.shape != self.shape:
+            raise ValueError(f"obs['active'] must have shape {self.shape}, got {active.shape}")

@@ -1,0 +1,84 @@
+"""One pure environment, with its results checked and given fixed types."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from rljax._acting.agents import Agents
+from rljax._core.jaxprs import work
+from rljax._core.records import PyTree
+from rljax._core.trees import strong
+from rljax.envs._adapter import zero_action
+from rljax.envs._protocol import Env, TimeStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    env: Env
+    agents: Agents
+
+    def under(self, env_params: PyTree) -> Self:
+        """The same task under other numbers. Without any, `with_params` is never called."""
+        if env_params is None:
+            return self
+        if not hasattr(self.env, "with_params"):
+            name = type(self.env).__name__
+            raise ValueError(
+                f"env_params needs an environment with with_params, which {name} lacks"
+            )
+        return dataclasses.replace(self, env=self.env.with_params(env_params))
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        env_state, obs = self.env.reset(key)
+        return strong((env_state, obs))
+
+    def step(self, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        env_state, step = _step(self.env, key, env_state, action)
+        self.agents.check(step)
+        return env_state, step
+
+
+class Traced(NamedTuple):
+    """The shapes of an environment's state and of one step, and the `work` of its functions."""
+
+    shapes: tuple[PyTree, TimeStep]
+    reset_work: float
+    step_work: float
+
+
+def trace(env: Env) -> Traced:
+    """Finds the agents too. The reward shows them, but only to an action that the step takes."""
+    key = jax.eval_shape(jax.random.key, 0)
+    reset, (env_state, obs) = jax.make_jaxpr(Task(env, Agents()).reset, return_shape=True)(key)
+
+    def first_step(shape: tuple[int, ...], key: jax.Array, env_state: PyTree) -> PyTree:
+        return _step(env, key, env_state, zero_action(env.action_space, shape))
+
+    errors = {}
+    for shape in dict.fromkeys([(), *(x.shape[:1] for x in jax.tree.leaves(obs))]):
+        try:
+            step, shapes = jax.make_jaxpr(first_step, 0, return_shape=True)(shape, key, env_state)
+        except Exception as error:
+            errors[shape] = error
+            continue
+        reward = shapes[1].reward
+        agents = Agents(reward.shape if reward.ndim == 1 and not shape else shape)
+        jax.eval_shape(agents.check, shapes[1])
+        return Traced(shapes, work(reset.jaxpr), work(step.jaxpr))
+    first = errors.pop(())
+    for shape, other in errors.items():
+        first.add_note(f"With an action for each of {shape[0]} agents, step raised {other!r}")
+    raise first
+
+
+def _step(env: Env, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    env_state, step = strong(env.step(key, env_state, action))
+    if not isinstance(step, TimeStep):
+        raise TypeError(f"env.step must return (env_state, rljax.TimeStep), got {step!r}")
+    return env_state, step.replace(
+        reward=step.reward.astype(jnp.promote_types(step.reward.dtype, jnp.float32)),
+        terminated=step.terminated.astype(bool),
+        truncated=step.truncated.astype(bool),
+    )

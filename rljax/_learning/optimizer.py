@@ -1,0 +1,133 @@
+"""Applies an algorithm's Optax optimiser, at a learning rate that may change at every step."""
+
+import contextlib
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from rljax._algorithms.algorithm import Algorithm, adam, adam_by_leaf
+from rljax._algorithms.options import options_of
+from rljax._algorithms.schedules import is_schedule
+from rljax._core.jaxprs import dependents
+from rljax._core.records import PyTree
+from rljax._learning.guards import Step
+from rljax._learning.placement import Placement
+
+# Up to this many parameters, fewer operations are worth the copies that one flat vector takes.
+MAX_PACKED = 2**18
+
+
+class Optimizer:
+    """It works on *packed* parameters: one vector for a small network, else the pytree itself.
+
+    `algorithm` is a state's, with its schedules. Only the shapes of `params` count.
+    """
+
+    def __init__(self, algorithm: Algorithm, params: PyTree, placement: Placement) -> None:
+        size = sum(x.size for x in jax.tree.leaves(params))
+        self._packs = size <= MAX_PACKED and not placement.splits_params
+        self._is_default = algorithm.optimizer is adam
+        self._build = adam_by_leaf if self._is_default and not self._packs else algorithm.optimizer
+        self._like = params
+        adapts = options_of(algorithm).desired_kl is not None
+        self._rate_changes = adapts or is_schedule(algorithm.learning_rate)
+
+    def pack(self, params: PyTree) -> PyTree:
+        return ravel_pytree(params)[0] if self._packs else params
+
+    def unpack(self, packed: PyTree) -> PyTree:
+        return ravel_pytree(self._like)[1](packed) if self._packs else packed
+
+    def init(self, learning_rate: jax.Array, params: PyTree) -> PyTree:
+        with _blame():
+            opt_state = self._build(learning_rate).init(params)
+        return self._at_rate(opt_state, learning_rate, params)
+
+    def adopt(self, opt_state: PyTree) -> PyTree:
+        """Lays the default Adam's moments out for this placement, if another one made them."""
+        if not self._is_default:
+            return opt_state
+        moments, rest = opt_state
+        shapes = [x.shape for x in jax.tree.leaves(self._like)]
+        wanted = [(sum(map(math.prod, shapes)),)] if self._packs else shapes
+        if [x.shape for x in jax.tree.leaves(moments.mu)] == wanted:
+            return opt_state
+        like = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._like)
+        convert = self.pack if self._packs else ravel_pytree(like)[1]
+        return moments._replace(mu=convert(moments.mu), nu=convert(moments.nu)), rest
+
+    def step(
+        self, step: Step, packed: PyTree, opt_state: PyTree, loss_at: Callable[[PyTree], jax.Array]
+    ) -> tuple[PyTree, PyTree]:
+        """The packed parameters and the optimiser's state after `step`."""
+        optimizer = optax.with_extra_args_support(self._build(step.learning_rate))
+        if self._is_default:
+            updates, opt_state = optimizer.update(step.grads, opt_state)
+            return optax.apply_updates(packed, updates), opt_state
+        grads, params = self.unpack(step.grads), self.unpack(packed)
+        opt_state = self._at_rate(opt_state, step.learning_rate, params)
+        with _blame():
+            # The extra arguments serve Optax's line searches and plateau schedules.
+            updates, opt_state = optimizer.update(
+                grads, opt_state, params, value=step.metrics["loss"], grad=grads, value_fn=loss_at
+            )
+            return self.pack(optax.apply_updates(params, updates)), opt_state
+
+    def _at_rate(self, opt_state: PyTree, learning_rate: jax.Array, params: PyTree) -> PyTree:
+        """Renews any copy of the rate in the state, such as `optax.inject_hyperparams` keeps."""
+        if self._is_default:
+            return opt_state
+
+        def init(rate: jax.Array) -> PyTree:
+            return self._build(rate).init(params)
+
+        jaxpr = jax.make_jaxpr(init)(learning_rate).jaxpr
+        reached = list(map(id, dependents(jaxpr, jaxpr.invars)))
+        holds_rate = iter([id(v) in reached for v in jaxpr.outvars])
+        if not any(id(v) in reached for v in jaxpr.outvars):
+            return opt_state
+
+        def renew(path: tuple[object, ...], old: jax.Array, fresh: jax.Array) -> jax.Array:
+            name = jax.tree_util.keystr(path)
+            if not next(holds_rate):
+                return old
+            if self._rate_changes and ".hyperparams" not in name:
+                raise ValueError(
+                    f"optimizer reads the learning rate only once, into opt_state{name}, as "
+                    "optax.rprop does, so it would ignore a changing one. Give a constant"
+                )
+            return fresh if ".hyperparams" in name else old
+
+        return jax.tree.map_with_path(renew, opt_state, init(learning_rate))
+
+
+@contextlib.contextmanager
+def _blame() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.ConcretizationTypeError as error:
+        raise ValueError(
+            f"optimizer{_source(error)} needs the learning rate as a Python number, but it is "
+            "traced. Use rljax.anneal, or multiply a schedule by the rate, as in "
+            "`lambda rate: optax.adam(lambda step: rate * schedule(step))`"
+        ) from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"optimizer{_source(error)} is not supported: it must work from the gradient, the "
+            "parameters and the loss (Optax's `value`, `grad` and `value_fn`) alone, which sam, "
+            f"sophia and lookahead do not. It raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def _source(error: Exception) -> str:
+    """Names the Optax module that raised `error`, if one did."""
+    files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+    return next(
+        (f" (in Optax's {f.stem.strip('_')})" for f in files[::-1] if "optax" in f.parts), ""
+    )

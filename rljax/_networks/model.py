@@ -1,0 +1,240 @@
+"""One interface to every kind of network, through which the library maps, scans and resets it."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from rljax._core.distributions.base import Distribution, harmless, is_distribution
+from rljax._core.records import PyTree, Record
+from rljax._core.trees import repeat, select, strong
+from rljax._networks.contract import AnyNetwork, Network, Output, RecurrentNetwork
+
+
+class Steps(Protocol):
+    """The fields of a `Trajectory` that running a network along it needs."""
+
+    @property
+    def initial_carry(self) -> PyTree: ...
+
+    def __getattr__(self, name: str) -> Any: ...
+
+
+class Model(abc.ABC):
+    """A network, whatever its kind.
+
+    A *sample* is the least part of a batch that it can run on: one step, or with a memory one
+    whole sequence. A batch of `N` samples has leaves `[N, ...]` or `[T, N, ...]`.
+    """
+
+    # The axis of a batch that runs over its samples.
+    sample_axis: int
+    # Whether the update goes through `step`, and so holds what that holds.
+    steps_in_update = True
+
+    def __init__(self, network: AnyNetwork) -> None:
+        self.network = network
+
+    @abc.abstractmethod
+    def first_carry(self) -> PyTree:
+        """The carry of one episode's first step; `None` without a memory."""
+
+    @abc.abstractmethod
+    def step(self, params: PyTree, obs: PyTree, carry: PyTree) -> tuple[Output, PyTree]:
+        """The output for one observation, and the next carry."""
+
+    @abc.abstractmethod
+    def outputs(self, params: PyTree, obs: PyTree, steps: Steps) -> Output:
+        """Runs along `obs`, a batch of samples, as the network ran when `steps` were collected.
+
+        Where an agent is inactive, the distribution is a finite constant.
+        """
+
+    @abc.abstractmethod
+    def next_values(self, params: PyTree, steps: Steps) -> jax.Array | None:
+        """The values of `steps.next_obs`, a batch of samples."""
+
+    def step_rows(self, params: PyTree, obs: PyTree, carry: PyTree) -> tuple[Output, PyTree]:
+        """`step` for leaves `[B, ...]`."""
+        return jax.vmap(partial(self.step, params))(obs, carry)
+
+    def reset_carry(self, carry: PyTree, ended: jax.Array) -> PyTree:
+        """Starts the rows of `carry`, whose leaves are `[B, ...]`, afresh where `ended`."""
+        return select(ended, repeat(self.first_carry(), len(ended)), carry)
+
+
+def model_of(network: AnyNetwork) -> Model:
+    if isinstance(network, Network):
+        return FeedForward(network)
+    if isinstance(network, RecurrentNetwork):
+        return Scanned(network) if network.unroll is None else Unrolled(network)
+    raise TypeError(
+        "network must be an rljax.Network or rljax.RecurrentNetwork, such as "
+        f"rljax.mlp(env.action_space), got {network!r}"
+    )
+
+
+class FeedForward(Model):
+    sample_axis = 0
+
+    def first_carry(self) -> None:
+        return None
+
+    def step(self, params: PyTree, obs: PyTree, carry: PyTree) -> tuple[Output, None]:
+        distribution, value, extras = _unpack(self.network.apply(params, obs), "value")
+        return Output(distribution=distribution, value=_scalar(value), extras=extras), None
+
+    def outputs(self, params: PyTree, obs: PyTree, steps: Steps) -> Output:
+        return _silenced(self.step_rows(params, obs, None)[0], steps.active)
+
+    def next_values(self, params: PyTree, steps: Steps) -> jax.Array | None:
+        return self.step_rows(params, steps.next_obs, None)[0].value
+
+
+class Scanned(Model):
+    """A recurrent network that goes through a sequence step by step."""
+
+    sample_axis = 1
+    network: RecurrentNetwork
+
+    def first_carry(self) -> PyTree:
+        carry = self.network.initial_carry
+        return strong(carry() if callable(carry) else carry)
+
+    def step(self, params: PyTree, obs: PyTree, carry: PyTree) -> tuple[Output, PyTree]:
+        result = self.network.apply(params, obs, carry)
+        distribution, value, carry, extras = _unpack(result, "value", "carry")
+        return Output(distribution=distribution, value=_scalar(value), extras=extras), carry
+
+    def outputs(self, params: PyTree, obs: PyTree, steps: Steps) -> Output:
+        return _silenced(self._scan(params, obs, steps, lambda out, *_: out), steps.active)
+
+    def next_values(self, params: PyTree, steps: Steps) -> jax.Array | None:
+        def value(_: Output, carry: PyTree, next_obs: PyTree) -> jax.Array | None:
+            return self.step_rows(params, next_obs, carry)[0].value
+
+        return self._scan(params, steps.obs, steps, value)
+
+    def _scan(self, params: PyTree, obs: PyTree, steps: Steps, keep: Callable[..., Any]) -> PyTree:
+        """Stacks `keep(output, the carry before any reset, next_obs)` of each step."""
+
+        def step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+            obs, next_obs, ended, live = inputs
+            out, after = self.step_rows(params, obs, carry)
+            return select(live, self.reset_carry(after, ended), carry), keep(out, after, next_obs)
+
+        inputs = obs, steps.next_obs, *_ends_and_live(steps)
+        return jax.lax.scan(step, steps.initial_carry, inputs)[1]
+
+
+class Unrolled(Scanned):
+    """A recurrent network with its own `unroll`. Only successors still take the scan."""
+
+    steps_in_update = False
+
+    def outputs(self, params: PyTree, obs: PyTree, steps: Steps) -> Output:
+        ended, live = _ends_and_live(steps)
+
+        def sequence(carry: PyTree, obs: PyTree, action: PyTree, ended: Any, live: Any) -> Output:
+            out = self._unroll(params, obs, carry, self._starts(carry, ended, live), live)
+            if is_distribution(out.distribution):
+                return out
+            # Any other may hold an unembedding, which must not be copied for each sequence.
+            scores = out.distribution.log_prob(action), out.distribution.entropy()
+            return out.replace(distribution=scores)
+
+        def run(action: PyTree) -> Output:
+            mapped = jax.vmap(sequence, (0, 1, 1, 1, 1), 1)
+            return _silenced(mapped(steps.initial_carry, obs, action, ended, live), steps.active)
+
+        out: Any = run(steps.action)
+        if is_distribution(out.distribution):
+            return out
+
+        def log_prob(action: PyTree) -> jax.Array:
+            return (out if action is steps.action else run(action)).distribution[0]
+
+        return out.replace(distribution=Scores(log_prob, lambda: out.distribution[1]))
+
+    def _starts(self, carry: PyTree, ended: jax.Array, live: jax.Array) -> jax.Array:
+        """The live steps that follow an end, and the first one if its carry is a fresh one."""
+        same = jax.tree.map(lambda a, b: (a == b).all(), carry, self.first_carry())
+        is_fresh = jnp.array(jax.tree.leaves(same), bool).all()
+        steps = jnp.arange(len(live))
+        previous = jnp.where(steps > 0, jnp.roll(jax.lax.cummax(jnp.where(live, steps, -1)), 1), -1)
+        return live & jnp.where(previous < 0, is_fresh, ended[previous])
+
+    def _unroll(
+        self, params: PyTree, obs: PyTree, carry: PyTree, starts: jax.Array, live: jax.Array
+    ) -> Output:
+        assert self.network.unroll is not None
+        match self.network.unroll(params, obs, carry, starts, live):
+            case [[distribution, value, *extras], _] if hasattr(distribution, "log_prob"):
+                value = _as_value("unroll", value, live.shape)
+                return Output(distribution=distribution, value=value, extras=(*extras, None)[0])
+            case result:
+                raise TypeError(
+                    f"network.unroll must return ((distribution, value), carry), got {result!r}"
+                )
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """Stands for a user's distribution from `unroll`, over a whole batch. It is no pytree."""
+
+    log_prob: Callable[[PyTree], jax.Array]
+    entropy: Callable[[], jax.Array]
+
+
+class Entropies(Record):
+    """As much of `Scores` as a trajectory can hold."""
+
+    entropies: jax.Array
+
+    def entropy(self) -> jax.Array:
+        return self.entropies
+
+
+def storable(distribution: Distribution | Scores) -> Distribution | Entropies:
+    is_scores = isinstance(distribution, Scores)
+    return Entropies(entropies=distribution.entropy()) if is_scores else distribution  # type: ignore[return-value]
+
+
+def _ends_and_live(steps: Steps) -> tuple[jax.Array, jax.Array]:
+    ended = steps.terminated | steps.truncated
+    return ended, jnp.ones_like(ended) if steps.mask is None else steps.mask
+
+
+def _silenced(out: Output, active: jax.Array | None) -> Output:
+    return out if active is None else out.replace(distribution=harmless(out.distribution, active))
+
+
+def _unpack(result: Any, *names: str) -> tuple[Any, ...]:
+    """What `apply` returned: a distribution, an item for each name, and the extras or `None`."""
+    size = 1 + len(names)
+    is_sequence = isinstance(result, tuple | list) and len(result) in (size, size + 1)
+    if not (is_sequence and hasattr(result[0], "to_action")):
+        raise TypeError(
+            f"network.apply must return (distribution, {', '.join(names)}), and may add extras, "
+            f"where distribution is such as rljax.Categorical; got {result!r}"
+        )
+    return (*result, None)[: size + 1]
+
+
+def _scalar(value: Any) -> jax.Array | None:
+    return _as_value("apply", value, ())
+
+
+def _as_value(source: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
+    if value is None:
+        return None
+    if jnp.shape(value) != shape:
+        raise ValueError(
+            f"network.{source} must return a scalar value for one observation, so shape {shape}, "
+            f"got shape {jnp.shape(value)}"
+        )
+    return jnp.asarray(value, jnp.promote_types(jnp.result_type(value), jnp.float32))

@@ -1,0 +1,50 @@
+"""The driver that takes a host environment's next rollout while the last one is learnt from."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+
+from rljax._algorithms.algorithm import Metrics
+from rljax._core.records import PyTree
+from rljax._training.hosted import HostDriver
+from rljax._training.state import TrainState
+
+
+class OverlappedDriver(HostDriver):
+    """The simulator stays on the caller's thread, so its errors and Ctrl-C arrive at once.
+
+    The update gets a thread of its own: what one thread dispatches, JAX runs in order.
+    """
+
+    def _iterate(self, state: TrainState, count: int) -> tuple[TrainState, list[Metrics]]:
+        assert state.acting is not None
+        rows, keep_next_obs = [], self._needs_next_obs(state)
+        key, rollout = self._act(*self._start(state), self._local(state.acting), keep_next_obs)
+        with ThreadPoolExecutor(1, "rljax-update") as pool:
+            for _ in range(count - 1):
+                # Fetched first, or the copy would queue behind the update.
+                weights = jax.block_until_ready(self._local(state.weights))
+                update = pool.submit(self._learn, state, rollout)
+                key, rollout = self._act(key, rollout.end, weights, keep_next_obs)
+                state, metrics = update.result()
+                rows.append(metrics)
+        state, metrics = self._learn(state, rollout)
+        return state, [*rows, metrics]
+
+    def _ready(self, state: TrainState) -> TrainState:
+        # Before the first update nothing is older than the weights, which may have been loaded.
+        state = super()._ready(state)
+        is_new = state.acting is None or state.iteration == 0
+        return state.replace(acting=state.weights) if is_new else state
+
+    def _local(self, tree: PyTree) -> PyTree:
+        return jax.device_put(super()._local(tree), self._acting_device)
+
+    @functools.cached_property
+    def _acting_device(self) -> jax.Device:
+        """One that the update leaves idle, or else the CPU: a GPU does one thing at a time."""
+        mesh = self.placement.mesh
+        busy = jax.local_devices()[:1] if mesh is None else mesh.local_devices
+        idle = [device for device in jax.local_devices() if device not in busy]
+        return [*idle, *jax.local_devices(backend="cpu")][0]
