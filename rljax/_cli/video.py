@@ -11,6 +11,7 @@ import rljax
 from rljax._storage.files import write_atomically
 from rljax._storage.settings import Settings
 from rljax._training.state import TrainState
+from rljax.envs._drawing import camera
 
 # A GIF counts time in hundredths of a second, and players slow down frames shorter than two.
 _MAX_FPS = 50
@@ -20,8 +21,6 @@ class Video:
     """Refuses at once whatever would keep the episode from being drawn or written."""
 
     def __init__(self, path: Path, settings: Settings) -> None:
-        from rljax.envs._drawing import camera
-
         if path.suffix.lower() != ".gif":
             raise ValueError(f"--video must end in .gif, got {path}")
         if not path.parent.is_dir():

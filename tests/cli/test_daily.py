@@ -7,9 +7,20 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from PIL import Image, ImageSequence
 
 import rljax
-from tests.cli.tiny import BATCH, STEPS, TRAIN, contents, outcome, read_csv, read_json, tensors
+from tests.cli.tiny import (
+    BATCH,
+    STEPS,
+    TRAIN,
+    contents,
+    edit_config,
+    outcome,
+    read_csv,
+    read_json,
+    tensors,
+)
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 EVERY = ("--eval-every", 300)
@@ -100,3 +111,28 @@ def test_an_option_is_stored_and_several_devices_resume_bit_for_bit(cli, refused
     assert len(state.actors.obs.devices()) == 4
     assert json.loads(cli("evaluate", "parts", "--json").out)["eval_return_mean"] == 5
     refused("cannot change --env-option", "train", "--resume", "parts", "--env-option", "gravity=1")
+
+
+def test_a_video_shows_each_step_of_an_episode(cli, refused, run):
+    cli("evaluate", run, "--video", "play.gif", "--max-steps", 5)
+    with Image.open("play.gif") as video:
+        frames = [np.asarray(x.convert("RGB")).tobytes() for x in ImageSequence.Iterator(video)]
+        assert (len(set(frames)), video.info["duration"]) == (5, 20)
+    refused("must end in .gif", "evaluate", run, "--video", "play.mp4")
+    refused("no folder missing", "evaluate", run, "--video", "missing/play.gif")
+    edit_config(run, env="gymnax:Acrobot-v1")
+    refused("cannot be drawn", "evaluate", run, "--video", "other.gif")
+
+
+@pytest.mark.slow
+def test_desired_kl_takes_the_place_of_annealing_and_resumes(cli, refused, tmp_path):
+    argv = "train", "CartPole-v1", "--hidden-sizes", 8, "--rollout-length", 16, "--desired-kl", 0.01
+    argv = *argv, "--num-microbatches", 2, "--vtrace"
+    refused("takes no --anneal-steps", *argv, "--anneal-steps", 1e6)
+    cli(*argv, "--steps", STEPS, "--out", "whole")
+    cli(*argv, "--steps", 2 * BATCH, "--out", "parts")
+    assert tensors(tmp_path / "parts")["algorithm/learning_rate"] > 2e-3
+    resume = "train", "--resume", "parts", "--steps", STEPS
+    refused("the run adapts it", *resume, "--learning-rate", 0.1)
+    cli(*resume)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")

@@ -11,7 +11,7 @@ from scipy import stats
 
 import rljax
 from rljax._cli import console, pictures
-from tests.cli.tiny import BATCH, FLAGS, contents, read_csv, read_json, tensors
+from tests.cli.tiny import BATCH, FLAGS, STEPS, contents, read_csv, read_json, tensors
 
 SWEEP = ("sweep", "CartPole-v1", *FLAGS, "--num-seeds", 4)
 GRID = ("--learning-rate", 0, 0.01, "--gae-lambda", 0.9, 0.95)
@@ -92,6 +92,18 @@ def test_a_diverging_setting_is_reported(cli, tmp_path):
 def test_a_sweep_stops_when_every_run_diverges(cli, undrawn):
     result = cli(*SWEEP, "--learning-rate", 1e30, 2e30, 3e30, 4e30, "--steps", 1e7, status=1)
     assert "every run skips all its updates" in result.err
+
+
+@pytest.mark.slow
+def test_an_option_given_twice_is_swept(cli, tmp_path, drawn):
+    options = "--env-option", "force=0", "max_episode_steps=100", "force=100", "--gamma", 0.9, 0.99
+    cli(*SWEEP, *options, "--steps", BATCH, "--out", tmp_path)
+    cli("sweep", "--resume", tmp_path, "--steps", STEPS)
+    # Left alone, the pole falls slowly. Pushed this hard, it falls at once.
+    rows = read_csv(tmp_path / "ranking.csv")
+    assert [row["force"] for row in rows] == [0, 0, 100, 100]
+    assert (drawn[-1].get_ylabel(), drawn[-1].get_xlabel()) == ("gamma", "force")
+    assert rljax.load_run(tmp_path)[1].env_params == {"force": 0}
 
 
 def results(folder):

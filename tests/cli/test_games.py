@@ -1,0 +1,47 @@
+"""Tasks with several agents, and `--opponent`."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import rljax
+from tests.cli.tiny import read_csv, read_json
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pictures")]
+GAME = ("pgx:tic_tac_toe", "--hidden-sizes", 32, "--steps", 4096)
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    pytest.importorskip("pgx")
+
+
+def test_a_game_is_scored_against_an_opponent(cli, refused, tmp_path):
+    def score(*argv):
+        return json.loads(cli("evaluate", *argv, "--json").out)["eval_return_mean"]
+
+    cli("train", *GAME, "--steps", 1e5, "--eval-every", 4e4, "--out", "strong")
+    config, summary = (read_json(tmp_path / f"strong/{x}.json") for x in ("config", "summary"))
+    assert (config["network"], summary["eval_opponent"]) == ("mlp", "random")
+    assert score("strong") == summary["eval_return_mean"] > 0.3
+    assert all(row["eval_return_mean"] > 0 for row in read_csv(tmp_path / "strong/evaluations.csv"))
+    assert score("strong", "--opponent", "None") == 0
+
+    cli("train", *GAME, "--opponent", "strong", "--out", "weak")
+    (trainer, weak), (_, strong) = rljax.load_run("weak"), rljax.load_run("strong")
+    key = jax.random.fold_in(jax.random.key(0), 2**31 - 1)
+    expected = np.mean(trainer.evaluate(key, weak, opponent=strong)["episode_return"])
+    assert score("weak") == pytest.approx(expected, abs=1e-6)
+    refused("strong has hidden_sizes", "train", *GAME, "--hidden-sizes", 8, "--opponent", "strong")
+    refused("strong has env", "train", "pgx:connect_four", *GAME[1:], "--opponent", "strong")
+
+
+def test_a_sweep_of_a_game_is_ranked_by_play(cli, tmp_path):
+    grid = "--learning-rate", 0, 3e-3, "--num-seeds", 2, "--steps", 1e5, "--eval-episodes", 400
+    assert "against the opponent" in cli("sweep", *GAME, *grid, "--out", tmp_path).err
+    first, second = read_csv(tmp_path / "ranking.csv")
+    assert (first["learning_rate"], second["learning_rate"]) == (3e-3, 0)
+    best = json.loads(cli("evaluate", tmp_path, "--best", "--json").out)
+    assert best["eval_return_mean"] == pytest.approx(first["high"])
