@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rljax._acting.episodes import is_episodic
 from rljax._algorithms.schedules import is_schedule
-from rljax._storage.readings import OF_SKIPS, is_episodic, weights
+from rljax._storage.readings import OF_SKIPS, weights
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from rljax._acting.episodes import is_episodic
+
 # What `weights` tells a skipped iteration by.
 OF_SKIPS = ("skipped_updates", "grad_norm")
 _COUNTS = ("iteration", "steps", "num_steps", "num_episodes", "skipped_updates")
-
-
-def is_episodic(name: str) -> bool:
-    is_named = name in ("episode_return", "episode_length")
-    return is_named or name.startswith(("info/", "info_sum/", "agent_return/"))
 
 
 def weights(metrics: Mapping[str, Any], name: str) -> np.ndarray:

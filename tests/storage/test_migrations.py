@@ -45,6 +45,7 @@ def test_a_trainer_state(trainer, like):
     state = rljax.load(FOLDER / "trainer.safetensors", like=like)
     assert_whole(state, FOLDER / "trainer.safetensors")
     assert released.returns(trainer, state) == pytest.approx(EXPECTED["trainer"], abs=1e-4)
+    assert state.actors.info_sum["illegal_actions"].tolist() == [0] * 4
     later, metrics = trainer.run(state, 1)
     assert_moments_go_on(state, later)
     assert all(np.isfinite(x).all() for x in metrics.values())
@@ -71,6 +72,7 @@ def test_a_sweep_loads_into_one_of_no_iterations(trainer):
     result = rljax.load(FOLDER / "sweep.safetensors", like=like)
     assert_whole(result, FOLDER / "sweep.safetensors")
     assert {x.shape for x in result.metrics.values()} == {(2, 2, 3)}
+    assert np.isnan(result.metrics["info_sum/illegal_actions"]).all()
     returns = released.returns(trainer, result.member(1, 1))
     assert returns == pytest.approx(EXPECTED["sweep"], abs=1e-4)
 
