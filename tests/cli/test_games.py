@@ -32,7 +32,7 @@ def test_a_game_is_scored_against_an_opponent(cli, refused, tmp_path):
     cli("train", *GAME, "--opponent", "strong", "--out", "weak")
     (trainer, weak), (_, strong) = rljax.load_run("weak"), rljax.load_run("strong")
     key = jax.random.fold_in(jax.random.key(0), 2**31 - 1)
-    expected = np.mean(trainer.evaluate(key, weak, opponent=strong)["episode_return"])
+    expected = float(trainer.evaluate(key, weak, opponent=strong)["episode_return"].mean())
     assert score("weak") == pytest.approx(expected, abs=1e-6)
     refused("strong has hidden_sizes", "train", *GAME, "--hidden-sizes", 8, "--opponent", "strong")
     refused("strong has env", "train", "pgx:connect_four", *GAME[1:], "--opponent", "strong")
