@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rljax._core.checks import as_key
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, Discrete
 from rljax._core.trees import is_key
@@ -38,14 +39,14 @@ class Adapter(abc.ABC):
 
     @foreign_code()
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        env_state, obs = self._reset(_typed(key))
+        env_state, obs = self._reset(as_key(key))
         return jax.tree.map(_cast, self._state_types, env_state), obs
 
     @foreign_code()
     def step(self, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         # Casting also copies the containers, which Brax updates in place.
         env_state = jax.tree.map(_cast, self._state_types, env_state)
-        env_state, timestep = self._step(_typed(key), env_state, action)
+        env_state, timestep = self._step(as_key(key), env_state, action)
         return jax.tree.map(_cast, self._state_types, env_state), timestep.replace(
             reward=jnp.asarray(timestep.reward, jnp.float32),
             terminated=jnp.asarray(timestep.terminated, bool),
@@ -110,11 +111,6 @@ def overrides(env: Any, method: str, package: str) -> bool:
     """Whether `env`'s method comes from outside the library `package`."""
     owner = next((cls for cls in type(env).__mro__ if method in vars(cls)), None)
     return owner is not None and owner.__module__.split(".")[0] != package
-
-
-def _typed(key: jax.Array) -> jax.Array:
-    # Tasks keep keys in their state, whose types must not depend on the caller's kind of key.
-    return key if is_key(key) else jax.random.wrap_key_data(key)
 
 
 def zero_action(space: PyTree, leading: tuple[int, ...]) -> PyTree:

@@ -99,7 +99,9 @@ class Pool(VectorSimulator):
             return {name: info[name].astype(np.float32) for name in names}
         # A bare pool's info has the same entries at every step, so one look at them is enough.
         fixed = self._blank is not None and self.envs is self.envs.unwrapped
-        self._plain_info = fixed and all(np.shape(info.get(name)) == live.shape for name in names)
+        self._plain_info = fixed and all(
+            np.shape(info.get(name, 0)) == live.shape for name in names
+        )
         return super()._scalars(info, live, ended)
 
     def _start(self, seed: int) -> tuple[Any, Info]:

@@ -66,6 +66,14 @@ def test_hybrid_marks_the_choices():
     assert left[0] + 100 < right[0]
 
 
+def test_a_trainers_episode_is_filmed_to_its_end():
+    pytest.importorskip("PIL")
+    env = rljax.envs.make("CartPole-v1", max_episode_steps=3)
+    trainer = rljax.Trainer(env, rljax.mlp(env.action_space, hidden_sizes=(2,)), num_envs=1)
+    frames = camera("CartPole-v1", {}).frames(trainer, trainer.init(KEY, rljax.PPO()), KEY, 9, True)
+    assert len({frame.tobytes() for frame in frames}) == 3
+
+
 class Drawn(Counter):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 7}  # noqa: RUF012
 

@@ -164,3 +164,14 @@ def test_the_games_own_score_is_reported(envpool):
 
     evaluation = legal_steps(env.open_for_evaluation(1), env, 1500)
     assert [t for t, (_, timestep) in enumerate(evaluation) if timestep.terminated[0]] == ends
+
+
+def test_evaluation_reports_whole_games(envpool):
+    options = {"episodic_life": True, "reward_clip": True, "img_height": 8, "img_width": 8}
+    env = rljax.envs.make("envpool:SpaceInvaders-v5", **options)
+    trainer = rljax.Trainer(env, rljax.mlp(env.action_space, hidden_sizes=(2,)), num_envs=1)
+    key = jax.random.key(0)
+    result = trainer.evaluate(key, trainer.init(key, rljax.PPO()), num_episodes=2, greedy=False)
+    assert (result["info/lives"] == 0).all() and (result["info/terminated"] == 1).all()
+    np.testing.assert_array_equal(result["info/game_score"], result["info_sum/reward"])
+    assert (result["info/game_score"] > result["episode_return"]).all()
