@@ -81,10 +81,11 @@ class _Sweep:
         settings, start = self.settings, time.perf_counter()
         with status("compiling"):
             if checkpoint is None:
-                self._result = jax.block_until_ready(self._first_result())
+                self._result = jax.block_until_ready(self._from_start(0))
                 self._chunks = [jax.device_get(self._result.metrics)]
             else:
-                saved = rljax.load(checkpoint, like=jax.eval_shape(self._first_result))
+                like = jax.eval_shape(lambda: self._from_start(1))
+                saved = rljax.load(checkpoint, like=like)
                 self._result, self._chunks = saved.run(0), [jax.device_get(saved.metrics)]
             opponent = borrowed.opponent(settings, jax.eval_shape(self._result.member, 0, 0))
         self._judge = Judge(self._trainer, settings["seed"], settings["eval_episodes"], opponent)
@@ -106,12 +107,14 @@ class _Sweep:
             raise Stopped(progress.signal, message)
         _report_skips(np.asarray(self._whole().metrics["skipped_updates"]), self.settings)
 
-    def _first_result(self) -> SweepResult:
+    def _from_start(self, num_iterations: int) -> SweepResult:
         options = {name: self.settings[name] for name in ("num_seeds", "chunk_size")}
         if self.settings["swept_options"]:
             options["env_params"] = [env_params for _, env_params in self._grid]
         key = jax.random.key(self.settings["seed"])
-        return rljax.sweep(key, self._trainer, self._algorithms, num_iterations=0, **options)
+        return rljax.sweep(
+            key, self._trainer, self._algorithms, num_iterations=num_iterations, **options
+        )
 
     def _loop(self, folder: Path) -> Progress:
         settings, batch, streak = self.settings, runs.batch_size(self.settings), 0
