@@ -58,10 +58,9 @@ class Agents:
 
     def check(self, step: TimeStep) -> None:
         """Refuses one environment's step if an array has the wrong axis of agents."""
-        scalars = {name: getattr(step, name) for name in ("terminated", "truncated")}
-        for name, x in (
-            scalars | {f"info[{k!r}]": x for k, x in (step.info or {}).items()}
-        ).items():
+        scalars = {"terminated": step.terminated, "truncated": step.truncated}
+        scalars |= {f"info[{name!r}]": x for name, x in (step.info or {}).items()}
+        for name, x in scalars.items():
             if getattr(x, "shape", None) != ():
                 shape = jax.tree.map(jnp.shape, x)
                 raise ValueError(f"env.step's {name} must be a scalar, got shape {shape}")
@@ -70,12 +69,16 @@ class Agents:
                 f"have shape {self.shape}, as the actions do" if self.shape else "be a scalar"
             )
             raise ValueError(f"env.step's reward must {expected}, got shape {step.reward.shape}")
-        for path, x in jax.tree.leaves_with_path(step.obs):
+        self.check_obs(step.obs)
+
+    def check_obs(self, obs: PyTree) -> None:
+        """Likewise for one environment's observation, of which only the shapes count."""
+        for path, x in jax.tree.leaves_with_path(obs):
             if x.shape[: len(self.shape)] != self.shape:
                 raise ValueError(
                     f"env.step's reward must be a scalar, got shape {self.shape}. Or, with an "
                     "agent for each reward, every leaf of obs must start with that axis, but "
                     f"obs{jax.tree_util.keystr(path)} has shape {x.shape}"
                 )
-        if (active := self.active(step.obs)) is not None and active.shape != self.shape:
+        if (active := jax.eval_shape(self.active, obs)) is not None and active.shape != self.shape:
             raise ValueError(f"obs['active'] must have shape {self.shape}, got {active.shape}")

@@ -1,6 +1,7 @@
 """One pure environment, with its results checked and given fixed types."""
 
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -11,6 +12,7 @@ from rljax._core.jaxprs import work
 from rljax._core.records import PyTree
 from rljax._core.trees import strong
 from rljax.envs._adapter import zero_action
+from rljax.envs._agents import Shape, agent_axis
 from rljax.envs._protocol import Env, TimeStep
 
 
@@ -49,28 +51,24 @@ class Traced(NamedTuple):
 
 
 def trace(env: Env) -> Traced:
-    """Finds the agents too. The reward shows them, but only to an action that the step takes."""
+    """Finds the agents too, and refuses a step whose axes do not fit them."""
     key = jax.eval_shape(jax.random.key, 0)
     reset, (env_state, obs) = jax.make_jaxpr(Task(env, Agents()).reset, return_shape=True)(key)
 
-    def first_step(shape: tuple[int, ...], key: jax.Array, env_state: PyTree) -> PyTree:
-        return _step(env, key, env_state, zero_action(env.action_space, shape))
+    @functools.cache
+    def first_step(axis: Shape) -> Traced:
+        def step(key: jax.Array, env_state: PyTree) -> tuple[PyTree, TimeStep]:
+            return _step(env, key, env_state, zero_action(env.action_space, axis))
 
-    errors = {}
-    for shape in dict.fromkeys([(), *(x.shape[:1] for x in jax.tree.leaves(obs))]):
-        try:
-            step, shapes = jax.make_jaxpr(first_step, 0, return_shape=True)(shape, key, env_state)
-        except Exception as error:
-            errors[shape] = error
-            continue
-        reward = shapes[1].reward
-        agents = Agents(reward.shape if reward.ndim == 1 and not shape else shape)
-        jax.eval_shape(agents.check, shapes[1])
-        return Traced(shapes, work(reset.jaxpr), work(step.jaxpr))
-    first = errors.pop(())
-    for shape, other in errors.items():
-        first.add_note(f"With an action for each of {shape[0]} agents, step raised {other!r}")
-    raise first
+        traced, shapes = jax.make_jaxpr(step, return_shape=True)(key, env_state)
+        return Traced(shapes, work(reset.jaxpr), work(traced.jaxpr))
+
+    agents = Agents(agent_axis(lambda axis: first_step(axis).shapes[1], obs))
+    # The observation comes first: if it lacks the axis, a row of actions may not even run.
+    agents.check_obs(obs)
+    traced = first_step(agents.shape)
+    jax.eval_shape(agents.check, traced.shapes[1])
+    return traced
 
 
 def _step(env: Env, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:

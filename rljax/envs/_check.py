@@ -12,10 +12,10 @@ from rljax._core.records import PyTree
 from rljax._core.spaces import Box, check_space
 from rljax._core.trees import is_key, same_structure
 from rljax.envs._adapter import zero_action
+from rljax.envs._agents import Shape, agent_axis
 from rljax.envs._protocol import HostEnv, TimeStep
 from rljax.envs._spaces import random_action
 
-Shape = tuple[int, ...]
 _NUM_STEPS = 200
 _NUM_COPIES = 2
 _FIRST_OF_RESET = ". Does reset return (env_state, obs), in that order?"
@@ -77,17 +77,13 @@ def _play_pure(env: Any) -> list[TimeStep]:
 
 
 def _agent_axis(env: Any, env_state: PyTree, obs: PyTree) -> Shape:
-    """The reward's shape: `(A,)` for `A` agents, or else `()`.
+    def first_step(axis: Shape) -> TimeStep:
+        arguments = jax.random.key(0), env_state, zero_action(env.action_space, axis)
+        return jax.eval_shape(lambda *x: env.step(*x), *arguments)[1]
 
-    To see a reward we must act, so we try one action, then one for each row of the observation.
-    """
-    for axis in dict.fromkeys([(), *(x.shape[:1] for x in jax.tree.leaves(obs))]):
-        # If no form of action works, the first real step will say why.
-        with contextlib.suppress(Exception):
-            arguments = jax.random.key(0), env_state, zero_action(env.action_space, axis)
-            shape = jax.eval_shape(lambda *x: env.step(*x), *arguments)[1].reward.shape
-            # A step that needs a row of actions has agents, whatever its reward says.
-            return shape if len(shape) == 1 else axis
+    # If no form of action works, the first real step will say why.
+    with contextlib.suppress(Exception):
+        return agent_axis(first_step, obs)
     return ()
 
 
