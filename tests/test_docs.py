@@ -14,6 +14,7 @@ from rljax._cli import flags
 from tests.support import ROOT, run_python
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES |= {f"api/{path.name}": path for path in sorted(ROOT.glob("docs/api/*.md"))}
 NEEDS = {"environments.md": ["gymnax", "brax", "jumanji"], "networks.md": ["flax.nnx", "equinox"]}
 SLOW = [*NEEDS, "algorithms.md", "sweeps.md"]
 
@@ -82,7 +83,20 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_api_reference_is_up_to_date():
-    assert PAGES["api.md"].read_text() == make_api.page(), "run python docs/make_api.py"
+    written = {page: path.read_text() for page, path in PAGES.items() if page.startswith("api")}
+    assert written == make_api.pages(), "run python docs/make_api.py"
+
+
+def test_a_public_name_in_no_topic_is_refused(monkeypatch):
+    monkeypatch.setattr(rljax, "newcomer", lambda: None, raising=False)
+    monkeypatch.setattr(rljax, "__all__", [*rljax.__all__, "newcomer"])
+    with pytest.raises(ValueError, match="add newcomer to a topic"):
+        make_api.pages()
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"].read_text(), re.M)
+    assert sorted(listed) == sorted(path.name for path in ROOT.glob("docs/*.md"))
 
 
 @pytest.mark.slow
