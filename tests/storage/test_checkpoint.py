@@ -3,6 +3,7 @@ import os
 import pickle
 import sys
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -16,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import rljax
 from rljax import load, save
 from rljax._learning.state import LearnerState
+from tests.storage import released
 
 
 @pytest.fixture
@@ -343,3 +345,21 @@ def test_a_trainer_state_passes_through_orbax(tmp_path, training):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         assert_trains_on(trainer, checkpointer.restore(tmp_path / "state", other), state)
+
+
+@pytest.mark.slow
+def test_a_learner_moves_between_one_device_and_sharded_parameters(path):
+    def specs(name, shape):
+        return PartitionSpec(None, "x") if shape[1:] == (4,) else PartitionSpec()
+
+    learner, state, trajectory = released.learner()
+    key, network = jax.random.key(0), rljax.mlp(rljax.Discrete(2), hidden_sizes=(4,))
+    sharded = rljax.Learner(network, mesh=jax.make_mesh((2,), ("x",)), param_specs=specs)
+    like = sharded.init(key, state.algorithm, np.zeros(3, np.float32))
+    assert len(jax.tree.leaves(like.opt_state)) > len(jax.tree.leaves(state.opt_state))
+    state, _ = learner.update(key, state, trajectory)
+    save(path, state)
+    save(path, sharded.update(key, load(path, like=like), trajectory)[0])
+    expected, _ = learner.update(key, state, trajectory)
+    close = partial(np.testing.assert_allclose, atol=1e-5)
+    jax.tree.map(close, load(path, like=state), expected)
