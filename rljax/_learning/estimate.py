@@ -14,16 +14,15 @@ from rljax._algorithms.trajectory import (
     acting_steps,
     count_episode_steps,
     fill_inactive,
-    fill_masked,
 )
 from rljax._core.checks import check_same_shape
 from rljax._core.masks import normalize
 from rljax._core.records import PyTree
 from rljax._core.returns import shift_values
 from rljax._core.segments import segment_ids, segment_sum
-from rljax._core.trees import AxisName, is_float, repeat, same_structure, varying
+from rljax._core.trees import AxisName, is_float, same_structure, select, varying
 from rljax._learning.batching import Batcher
-from rljax._learning.placement import Placement
+from rljax._learning.placement import Placement, entry
 from rljax._learning.state import LearnerState
 from rljax._networks.model import Model, storable
 
@@ -37,7 +36,7 @@ def estimate(
     """`steps`, with raw advantages and targets. `algorithm` is the state's, at this iteration."""
     if algorithm.vtrace and steps.log_prob is None and steps.distribution is None:
         raise ValueError("vtrace=True needs trajectory.log_prob, of the policy that acted")
-    steps = fill_inactive(prepare(model, varying(steps, placement.axis_name)))
+    steps = fill_inactive(varying(prepare(model, steps), placement.axis_name))
     steps = with_baseline(state, derive(model, placement, state, steps, algorithm.vtrace))
     if steps.active is not None:
         steps = steps.replace(log_prob=_resting_log_prob(steps))
@@ -51,10 +50,10 @@ def estimate(
 def prepare(model: Model, steps: Trajectory) -> Trajectory:
     """Sets the first carry and `episode_step`, and puts harmless filler in masked rows."""
     if steps.initial_carry is None:
-        steps = steps.replace(initial_carry=repeat(model.first_carry(), steps.reward.shape[1]))
+        steps = steps.replace(initial_carry=model.first_carries(steps.reward.shape[1]))
     elif model.first_carry() is None:
         raise ValueError("trajectory.initial_carry is set, but the network is not recurrent")
-    steps = fill_masked(steps)
+    steps = _fill_masked(steps)
     if steps.episode_step is not None:
         return steps
     ended = steps.terminated | steps.truncated
@@ -134,6 +133,28 @@ def standardize(algorithm: Algorithm, batch: Batch, axis_name: AxisName) -> jax.
         least = least if axis_name is None else jax.lax.all_gather(least, axis_name).min()
         x = _only(mask, x - least)
     return x
+
+
+def _fill_masked(steps: Trajectory) -> Trajectory:
+    """Overwrites masked rows with a live one, which any network and loss can take."""
+    mask, carry = steps.mask, steps.initial_carry
+    if mask is None:
+        return steps
+    time = jnp.argmax(mask.any(1))
+    column = jnp.argmax(mask[time])
+
+    def fill(x: jax.Array) -> jax.Array:
+        row = entry(x, time, column)
+        row = jnp.where(jnp.isfinite(row), row, 0) if is_float(x) else row
+        return select(mask, x, row[None, None])
+
+    return jax.tree.map(fill, steps.replace(initial_carry=None)).replace(
+        terminated=steps.terminated & mask,
+        truncated=steps.truncated & mask,
+        mask=mask,
+        # A column with no live step is padding, and so is its carry.
+        initial_carry=select(mask.any(0), carry, jax.tree.map(jnp.zeros_like, carry)),
+    )
 
 
 def _run_network(

@@ -17,7 +17,7 @@ from rljax._algorithms.schedules import is_schedule
 from rljax._core.jaxprs import dependents
 from rljax._core.records import PyTree
 from rljax._learning.guards import Step
-from rljax._learning.placement import Placement
+from rljax._learning.placement import Placement, unsplit
 
 # Up to this many parameters, fewer operations are worth the copies that one flat vector takes.
 MAX_PACKED = 2**18
@@ -59,7 +59,7 @@ class Optimizer:
         if [x.shape for x in jax.tree.leaves(moments.mu)] == wanted:
             return opt_state
         like = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._like)
-        convert = self.pack if self._packs else ravel_pytree(like)[1]
+        convert = jax.jit(lambda x: self.pack(unsplit(x))) if self._packs else ravel_pytree(like)[1]
         return moments._replace(mu=convert(moments.mu), nu=convert(moments.nu)), rest
 
     def step(

@@ -27,6 +27,8 @@ def placement_for(
     check_mesh(mesh)
     if axis_name is not None:
         raise ValueError("axis_name is for your own shard_map or pmap, so it cannot go with mesh")
+    if not isinstance(batch_axes, str | tuple | list | None):
+        raise TypeError(f"batch_axes must be a name or a tuple of names, got {batch_axes!r}")
     axes = _names(mesh.axis_names if batch_axes is None else batch_axes)
     _check_axes("batch_axes", axes, mesh)
     return OnMesh(mesh, axes) if param_specs is None else Partitioned(mesh, axes, param_specs)
@@ -50,6 +52,21 @@ class Partitioned(OnMesh):
     def pin(self, roles: PyTree, tree: PyTree) -> PyTree:
         return jax.lax.with_sharding_constraint(tree, self._specs(roles, tree))
 
+    def for_acting(self, roles: PyTree, tree: PyTree) -> PyTree:
+        """The same shards, as arrays of this process's own part of the mesh."""
+        own = self.mesh.local_mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
+
+        def local(x: jax.Array) -> jax.Array:
+            sharding, shards = x.sharding.update(mesh=own), [s.data for s in x.addressable_shards]  # type: ignore[attr-defined]
+            if sharding.shard_shape(x.shape) != shards[0].shape:
+                raise ValueError(
+                    "each process acts by itself in a host environment, so param_specs may only "
+                    f"name axes within a process, but {sharding.spec} splits over several"
+                )
+            return jax.make_array_from_single_device_arrays(x.shape, sharding, shards)
+
+        return jax.tree.map(local, self._place(roles, tree))
+
     def _compile(self, function: Program, inputs: PyTree, outputs: PyTree) -> Program:
         mesh = self.mesh
         automatic = mesh.abstract_mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
@@ -71,11 +88,11 @@ class Partitioned(OnMesh):
                 specs = jax.tree.map(explicit_part, self._specs(outputs, result))
                 return jax.sharding.reshard(result, specs)
 
-        def place(roles: PyTree, tree: PyTree) -> PyTree:
-            specs = self._specs(roles, tree)
-            return put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+        return lambda *args: self._place(outputs, program(*self._place(inputs, args)))
 
-        return lambda *args: place(outputs, program(*place(inputs, args)))
+    def _place(self, roles: PyTree, tree: PyTree) -> PyTree:
+        specs = self._specs(roles, tree)
+        return put(tree, jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs))
 
     def _specs(self, roles: PyTree, tree: PyTree) -> PyTree:
         """A spec for each leaf of `tree`."""
@@ -116,7 +133,9 @@ def _name(path: tuple[Any, ...]) -> str:
 
 
 def _names(axes: Axes) -> tuple[str, ...]:
-    return (axes,) if isinstance(axes, str) else tuple(axes or ())
+    if axes is None:
+        return ()
+    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)  # type: ignore[return-value]
 
 
 def _check_axes(subject: str, names: Sequence[str], mesh: Mesh) -> None:

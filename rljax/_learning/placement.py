@@ -4,12 +4,15 @@ A function is written once, and says by a `Role` what each of its arguments and 
 placement turns the roles into shardings, compiles the function, and keeps the program.
 """
 
+import contextlib
 import enum
+import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -97,8 +100,12 @@ class Placement:
     def check_simulator(self) -> None:
         """Refuses a placement under which each process cannot step environments of its own."""
 
-    def to_process(self, role: Role, tree: PyTree) -> PyTree:
-        """This process's part of `tree`, which is `WHOLE` or `ROWS`, off the mesh."""
+    def for_acting(self, roles: PyTree, tree: PyTree) -> PyTree:
+        """Keys or weights, on devices that this process can use without the others."""
+        return tree
+
+    def to_process(self, tree: PyTree) -> PyTree:
+        """This process's rows of `tree`, off the mesh."""
         return tree
 
     def from_process(self, roles: PyTree, tree: PyTree) -> PyTree:
@@ -106,7 +113,7 @@ class Placement:
         return tree
 
     def _compile(self, function: Program, inputs: PyTree, outputs: PyTree) -> Program:
-        return jit(function)
+        return jit(functools.wraps(function)(lambda *args: function(*unsplit(args))))
 
 
 class OnMesh(Placement):
@@ -126,26 +133,24 @@ class OnMesh(Placement):
         return x.reshape(self.num_copies, -1, *x.shape[1:])[jax.lax.axis_index(self.axis_name)]
 
     def check_simulator(self) -> None:
-        if self.splits_params:
-            raise ValueError("param_specs needs a pure JAX environment, but env runs on the host")
-        parts = self._sharding(Role.ROWS).devices_indices_map((self.num_copies,)).items()
-        if (
-            len({(index[0].start, device.process_index) for device, index in parts})
-            > self.num_copies
-        ):
+        count = self.num_copies * self.num_shards
+        parts = self._sharding(Role.ROWS).devices_indices_map((count,)).items()
+        holders = {(index[0].start, device.process_index) for device, index in parts}
+        if len(holders) > count:
             raise ValueError(
                 f"each process steps its own host environments, but batch_axes={self.batch_axes} "
                 "would give two processes the same ones; name every axis that runs over processes"
             )
 
-    def to_process(self, role: Role, tree: PyTree) -> PyTree:
-        def local(x: jax.Array) -> jax.Array | np.ndarray:
-            if role is Role.WHOLE:
-                return jax.device_put(x.addressable_data(0), self.mesh.local_devices[0])
+    def for_acting(self, roles: PyTree, tree: PyTree) -> PyTree:
+        return local_copy(tree, self.mesh, self.mesh.local_devices[0])
+
+    def to_process(self, tree: PyTree) -> PyTree:
+        def local(x: jax.Array) -> np.ndarray:
             parts = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}
             return np.concatenate([parts[start] for start in sorted(parts)])
 
-        return jax.tree.map(local, put(tree, self._sharding(role)))
+        return jax.tree.map(local, put(tree, self._sharding(Role.ROWS)))
 
     def from_process(self, roles: PyTree, tree: PyTree) -> PyTree:
         def join(role: Role, x: np.ndarray) -> jax.Array:
@@ -176,6 +181,39 @@ class OnMesh(Placement):
 def check_mesh(mesh: Mesh) -> None:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh's, got {mesh!r}")
+
+
+@contextlib.contextmanager
+def outside_set_mesh() -> Iterator[None]:
+    """Lifts a user's `jax.set_mesh`, under which no program may run on other devices."""
+    with contextlib.ExitStack() as stack:
+        # While tracing it cannot be lifted, and JAX says so with a `ValueError`.
+        with contextlib.suppress(ValueError):
+            if not jax.sharding.get_mesh().empty:
+                stack.enter_context(jax.set_mesh(None))
+        yield
+
+
+def entry(x: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+    """`x[row, column]`. For one entry XLA would gather all of a split array, but not for two."""
+    return x[jnp.stack([row, 0]), jnp.stack([column, 0])][0]
+
+
+def unsplit(tree: PyTree) -> PyTree:
+    """Inside a program: replicates arrays that are split over Explicit axes."""
+
+    def whole(x: jax.Array) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        is_split = any(sharding.spec)
+        return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec())) if is_split else x
+
+    return jax.tree.map(whole, tree)
+
+
+def local_copy(tree: PyTree, mesh: Mesh, device: jax.Device) -> PyTree:
+    """All of `tree`, which may be split over `mesh`, on one of this process's devices."""
+    whole = put(tree, NamedSharding(mesh, PartitionSpec()))
+    return jax.tree.map(lambda x: jax.device_put(x.addressable_data(0), device), whole)
 
 
 def put(tree: PyTree, shardings: PyTree) -> PyTree:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from rljax._core.distributions.base import Distribution, harmless, is_distribution
 from rljax._core.records import PyTree, Record
-from rljax._core.trees import repeat, select, strong
+from rljax._core.trees import repeat, select, strong, varying
 from rljax._networks.contract import AnyNetwork, Network, Output, RecurrentNetwork
 
 
@@ -57,6 +57,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def next_values(self, params: PyTree, steps: Steps) -> jax.Array | None:
         """The values of `steps.next_obs`, a batch of samples."""
+
+    def first_carries(self, count: int) -> PyTree:
+        """The `initial_carry` of `count` sequences that each start an episode."""
+        return repeat(self.first_carry(), count)
 
     def step_rows(self, params: PyTree, obs: PyTree, carry: PyTree) -> tuple[Output, PyTree]:
         """`step` for leaves `[B, ...]`."""
@@ -128,7 +132,14 @@ class Scanned(Model):
             return select(live, self.reset_carry(after, ended), carry), keep(out, after, next_obs)
 
         inputs = obs, steps.next_obs, *_ends_and_live(steps)
-        return jax.lax.scan(step, steps.initial_carry, inputs)[1]
+        carry = steps.initial_carry
+        if carry is None:
+            carry = repeat(self._fresh_carry(steps.terminated), steps.terminated.shape[1])
+        return jax.lax.scan(step, carry, inputs)[1]
+
+    def _fresh_carry(self, like: jax.Array) -> PyTree:
+        """`first_carry`, from which a scan over `like` can start inside a `shard_map` too."""
+        return varying(self.first_carry(), tuple(jax.typeof(like).manual_axis_type.varying))
 
 
 class Unrolled(Scanned):
@@ -136,11 +147,17 @@ class Unrolled(Scanned):
 
     steps_in_update = False
 
+    def first_carries(self, count: int) -> None:
+        """Left out, since a transformer's cache for each sequence would dwarf the batch."""
+        return None
+
     def outputs(self, params: PyTree, obs: PyTree, steps: Steps) -> Output:
         ended, live = _ends_and_live(steps)
 
         def sequence(carry: PyTree, obs: PyTree, action: PyTree, ended: Any, live: Any) -> Output:
-            out = self._unroll(params, obs, carry, self._starts(carry, ended, live), live)
+            starts = _starts(self._is_fresh(carry), ended, live)
+            carry = self._fresh_carry(ended) if carry is None else carry
+            out = self._unroll(params, obs, carry, starts, live)
             if is_distribution(out.distribution):
                 return out
             # Any other may hold an unembedding, which must not be copied for each sequence.
@@ -160,13 +177,11 @@ class Unrolled(Scanned):
 
         return out.replace(distribution=Scores(log_prob, lambda: out.distribution[1]))
 
-    def _starts(self, carry: PyTree, ended: jax.Array, live: jax.Array) -> jax.Array:
-        """The live steps that follow an end, and the first one if its carry is a fresh one."""
+    def _is_fresh(self, carry: PyTree) -> jax.Array | bool:
+        if carry is None:
+            return True
         same = jax.tree.map(lambda a, b: (a == b).all(), carry, self.first_carry())
-        is_fresh = jnp.array(jax.tree.leaves(same), bool).all()
-        steps = jnp.arange(len(live))
-        previous = jnp.where(steps > 0, jnp.roll(jax.lax.cummax(jnp.where(live, steps, -1)), 1), -1)
-        return live & jnp.where(previous < 0, is_fresh, ended[previous])
+        return jnp.array(jax.tree.leaves(same), bool).all()
 
     def _unroll(
         self, params: PyTree, obs: PyTree, carry: PyTree, starts: jax.Array, live: jax.Array
@@ -207,6 +222,13 @@ def storable(distribution: Distribution | Scores) -> Distribution | Entropies:
 def _ends_and_live(steps: Steps) -> tuple[jax.Array, jax.Array]:
     ended = steps.terminated | steps.truncated
     return ended, jnp.ones_like(ended) if steps.mask is None else steps.mask
+
+
+def _starts(is_fresh: jax.Array | bool, ended: jax.Array, live: jax.Array) -> jax.Array:
+    """The live steps that follow an end, and the first one if its carry is a fresh one."""
+    steps = jnp.arange(len(live))
+    previous = jnp.where(steps > 0, jnp.roll(jax.lax.cummax(jnp.where(live, steps, -1)), 1), -1)
+    return live & jnp.where(previous < 0, is_fresh, ended[previous])
 
 
 def _silenced(out: Output, active: jax.Array | None) -> Output:

@@ -16,8 +16,8 @@ from rljax._core.checks import is_traced
 from rljax._core.records import PyTree, label_fields
 from rljax._core.trees import size_in_bytes
 from rljax._learning.compiler import is_compiling
-from rljax._learning.placement import TRAJECTORY, Role
-from rljax._training.driver import STATE, Driver
+from rljax._learning.placement import TRAJECTORY, Role, outside_set_mesh
+from rljax._training.driver import STATE, WEIGHTS, Driver
 from rljax._training.state import TrainState
 
 ROLLOUT = label_fields(Rollout, Role.ROWS, steps=TRAJECTORY, end_value=Role.COLUMNS)
@@ -26,17 +26,20 @@ ROLLOUT = label_fields(Rollout, Role.ROWS, steps=TRAJECTORY, end_value=Role.COLU
 class HostDriver(Driver[HostCollector]):
     """On a mesh, each process steps its own share of the environments."""
 
+    @outside_set_mesh()
     def run(self, state: TrainState, num_iterations: int) -> tuple[TrainState, Metrics]:
         # To compile a run of 0 iterations, take one and drop it. The next starts new episodes.
         after, rows = self._iterate(self._ready(state), max(num_iterations, 1))
         metrics = jax.tree.map(lambda *x: np.stack(x)[:num_iterations], *rows)
         return after if num_iterations else state, jax.device_put(metrics)
 
+    @outside_set_mesh()
     def collect(self, state: TrainState) -> tuple[TrainState, Trajectory]:
         state = self._ready(state)
-        weights = state.weights if state.acting is None else state.acting
-        return self._normalize(state, self._act(*self._start(state), self._local(weights), True)[1])
+        weights = self._local(WEIGHTS, state.weights if state.acting is None else state.acting)
+        return self._normalize(state, self._act(*self._start(state), weights, True)[1])
 
+    @outside_set_mesh()
     def evaluate(
         self,
         key: jax.Array,
@@ -50,6 +53,7 @@ class HostDriver(Driver[HostCollector]):
         key, weights = self._for_playing(key, weights, env_params)
         return self.collector.evaluate(key, weights, max_steps, num_episodes, greedy)
 
+    @outside_set_mesh()
     def record(
         self, key: jax.Array, weights: Weights, env_params: PyTree, max_steps: int, greedy: bool
     ) -> tuple[Trajectory, None]:
@@ -59,7 +63,7 @@ class HostDriver(Driver[HostCollector]):
     def _iterate(self, state: TrainState, count: int) -> tuple[TrainState, list[Metrics]]:
         rows = []
         for _ in range(count):
-            weights = self._local(state.weights)
+            weights = self._local(WEIGHTS, state.weights)
             _, rollout = self._act(*self._start(state), weights, self._needs_next_obs(state))
             state, metrics = self._learn(state, rollout)
             rows.append(metrics)
@@ -71,8 +75,7 @@ class HostDriver(Driver[HostCollector]):
         return state
 
     def _start(self, state: TrainState) -> tuple[jax.Array, Position]:
-        to_process = self.placement.to_process
-        return self._local(state.key), to_process(Role.ROWS, state.actors.position)
+        return self._local(Role.WHOLE, state.key), self.placement.to_process(state.actors.position)
 
     def _act(
         self, key: jax.Array, start: Position, weights: Weights, keep_next_obs: bool
@@ -91,9 +94,9 @@ class HostDriver(Driver[HostCollector]):
         program = self.placement.program("normalize", self.iteration.normalize, *roles)
         return program(state, self.placement.from_process(ROLLOUT, rollout))
 
-    def _local(self, tree: PyTree) -> PyTree:
-        """A replicated `tree`, on the device that acts."""
-        return self.placement.to_process(Role.WHOLE, tree)
+    def _local(self, roles: PyTree, tree: PyTree) -> PyTree:
+        """A key or weights, on the devices that take rollouts."""
+        return self.placement.for_acting(roles, tree)
 
     def _needs_next_obs(self, state: TrainState) -> bool:
         """Large observations are stored once, unless the algorithm values successors itself."""
@@ -104,7 +107,7 @@ class HostDriver(Driver[HostCollector]):
     def _for_playing(self, key: jax.Array, weights: Weights, env_params: PyTree) -> PyTree:
         _refuse_tracers((key, weights))
         refuse_env_params(env_params)
-        return self.placement.to_process(Role.WHOLE, (key, weights))
+        return self.placement.for_acting((Role.WHOLE, WEIGHTS), (key, weights))
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -13,7 +13,7 @@ from rljax._core.checks import check_int, is_traced
 from rljax._core.records import PyTree
 from rljax._core.trees import merge_axes, split_axis
 from rljax._learning.compiler import jit
-from rljax._learning.placement import check_mesh, put
+from rljax._learning.placement import check_mesh, local_copy, put
 
 # On a CPU, mapping saves overhead for a few small runs. Beyond that it only overflows the cache.
 SMALL_RUN_BYTES, SMALL_RUNS_AT_ONCE = 2**19, 8
@@ -99,10 +99,7 @@ class Spread:
         """A whole copy, on this process's first device, of arrays that may be on the mesh."""
         if self.mesh is None or is_traced(tree):
             return tree
-        whole = put(tree, self._at_rest().update(spec=PartitionSpec()))
-        return jax.tree.map(
-            lambda x: jax.device_put(x.addressable_data(0), jax.local_devices()[0]), whole
-        )
+        return local_copy(tree, self._at_rest().mesh, jax.local_devices()[0])  # type: ignore[arg-type]
 
     def _at_rest(self) -> NamedSharding:
         """Where the table lies between calls. On a mesh, it is split as far as its sizes divide."""

@@ -13,7 +13,7 @@ from rljax._algorithms.algorithm import Algorithm, Metrics
 from rljax._core.checks import as_key, check_choice, check_int, is_traced
 from rljax._core.records import PyTree, Record, static
 from rljax._core.trees import repeat
-from rljax._learning.placement import Placement
+from rljax._learning.placement import Placement, entry, outside_set_mesh
 from rljax._training import memory
 from rljax._training.driver import Driver
 from rljax._training.loop import MAX_BLOCK, block_of_iterations, run_in_blocks, scan_iterations
@@ -41,6 +41,7 @@ class SweepResult(Record):
     _chunk_size: int | None = static(None)
     _mesh: Mesh | None = static(None)
 
+    @outside_set_mesh()
     def member(self, setting: int, seed: int) -> TrainState:
         """The state of one run, to evaluate, save or train on with the sweep's trainer.
 
@@ -52,6 +53,7 @@ class SweepResult(Record):
                 raise IndexError(f"{name} {index} is out of range for a sweep of {size} {name}s")
         return self._spread().fetch(_member(self.states, setting, seed))
 
+    @outside_set_mesh()
     def run(self, num_iterations: int, algorithms: Sequence[Algorithm] | None = None) -> Self:
         """Trains every run on, with a new algorithm a setting if given. Has only new metrics."""
         check_int("num_iterations", num_iterations, 0)
@@ -81,6 +83,7 @@ class SweepResult(Record):
             states, metrics = run_in_blocks(block, capacity, states, num_iterations)
         return self.replace(states=states, metrics=spread.fetch(metrics))
 
+    @outside_set_mesh()
     def ranking(
         self, metric: str = "episode_return", *, last: float = 0.1, lowest_first: bool = False
     ) -> list[dict[str, Any]]:
@@ -103,6 +106,7 @@ class SweepResult(Record):
         return Spread(self.states.iteration.shape, self._chunk_size, working, self._mesh)  # type: ignore[arg-type]
 
 
+@outside_set_mesh()
 def sweep(
     key: jax.Array,
     trainer: Trainer,
@@ -178,7 +182,7 @@ def sweep(
 
 @jax.jit
 def _member(states: TrainState, setting: jax.Array, seed: jax.Array) -> TrainState:
-    return jax.tree.map(lambda x: x[setting, seed], states)
+    return jax.tree.map(lambda x: entry(x, setting, seed), states)
 
 
 @partial(jax.jit, static_argnums=1)
