@@ -1,4 +1,5 @@
 import os
+import pickle
 import re
 import socket
 import subprocess
@@ -11,11 +12,16 @@ import pytest
 from jax.sharding import AxisType
 
 import rljax
+from tests.learning import wide
+from tests.learning.test_sharded import two_updates
+from tests.learning.wide import ADAM, assert_split, mesh_of, split_over
 from tests.support import ROOT, assert_close, compilations, to_numpy
+from tests.training.test_overlap import gymnasium_cartpole
 from tests.training.toys import KEY, cartpole, score
 
 SGD = rljax.PPO(optimizer=optax.sgd, learning_rate=0.1, num_epochs=2, num_minibatches=1)
 SETTINGS = dict(num_envs=8, rollout_length=23, normalize_obs=True, normalize_rewards=True)
+NETWORKS = wide.networks(2)
 MESHES = {
     "explicit": lambda: jax.make_mesh((4,), ("batch",), (AxisType.Explicit,)),
     "auto, two axes": lambda: jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2),
@@ -92,47 +98,107 @@ def test_a_batch_that_does_not_fit_is_refused_with_the_numbers():
         cartpole(mesh=MESHES["explicit"](), num_envs=6)
 
 
-WORKER = """
-import sys
-import jax, numpy as np, rljax
-
-address, index, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-rljax.configure_cpu(1)
-jax.distributed.initialize(
-    address, num_processes=2, process_id=index, local_device_ids=[0],
-    coordinator_bind_address=address, cluster_detection_method="deactivate",
+@pytest.mark.parametrize(
+    "network",
+    [NETWORKS[0], pytest.param(NETWORKS[2], marks=pytest.mark.slow)],
+    ids=["plain", "unroll"],
 )
-from tests.training.toys import KEY, cartpole
-from tests.training.test_mesh import SETTINGS, SGD
+def test_a_trainer_with_split_parameters_does_what_one_device_does(network):
+    def train(trainer):
+        return trainer.run(trainer.init(KEY, ADAM.replace(num_microbatches=2)), 2)
 
-trainer = cartpole(mesh=jax.make_mesh((2,), ("batch",)), **SETTINGS)
-start = trainer.init(KEY, SGD)
-state, _ = trainer.run(start, 2)
-rljax.save(f"{folder}/state", state)
-state, metrics = trainer.run(rljax.load(f"{folder}/state", like=start), 2)
-returns = trainer.evaluate(KEY, state, 3)["episode_return"]
-np.savez(f"{folder}/{index}", params=state.params, steps=state.steps, returns=returns, **metrics)
-"""
+    def play(trainer, state):
+        action = trainer.act(KEY, state, np.ones(4))
+        return action, trainer.evaluate(KEY, state, 3), trainer.record(KEY, state, 5)
+
+    mesh, lone = mesh_of((2, 2), "Explicit", "Explicit"), cartpole(network, **SETTINGS)
+    options = dict(mesh=mesh, param_specs=split_over("model"), batch_axes="data")
+    split = cartpole(network, **options, **SETTINGS)
+    (state, metrics), (expected, expected_metrics) = train(split), train(lone)
+    assert_split(state, 2)
+    assert state.actors.obs.addressable_data(0).shape == (4, 4)
+    assert_close((state.weights, metrics), (expected.weights, expected_metrics), 1e-4)
+    assert_close(play(split, state), play(lone, expected), 1e-4)
+
+    carry = [network.initial_carry] if hasattr(network, "initial_carry") else []
+    (policy, params), (_, lone_params) = split.policy(state), lone.policy(expected)
+    outputs = [policy.apply(jax.device_get(x), np.ones(4), *carry) for x in (params, lone_params)]
+    assert_close(*outputs, 1e-4)
 
 
-def test_two_processes_train_together(tmp_path):
+SWEPT = rljax.grid(SGD, learning_rate=[0.01, 0.1, 0.3])
+
+
+@pytest.fixture(scope="module")
+def lone_runs():
+    """Each of `SWEPT` from two seeds: the parameters after 3 iterations, and the last 2 losses."""
+    trainer, keys = cartpole(), jax.random.split(KEY)
+    runs = [[trainer.run(trainer.init(key, x), 3) for key in keys] for x in SWEPT]
+    params = [[state.params for state, _ in row] for row in runs]
+    return params, np.array([[metrics["loss"][1:] for _, metrics in row] for row in runs])
+
+
+@pytest.mark.slow
+def test_a_sweep_on_a_mesh_works_inside_set_mesh(lone_runs):
+    mesh = MESHES["explicit"]()
+    with jax.set_mesh(mesh):
+        key = jax.random.key(0)
+        result = rljax.sweep(key, cartpole(), SWEPT, num_seeds=2, num_iterations=1, mesh=mesh).run(
+            2
+        )
+        params = [[result.member(i, j).params for j in range(2)] for i in range(3)]
+        assert len(result.ranking("loss")) == 3
+    assert_close((params, result.metrics["loss"]), lone_runs, 1e-4)
+    program = jax.jit(lambda x, i: x.member(i, i)).lower(result, 1).compile()
+    assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.parametrize(
+    "checks", ["split_steps collectives", pytest.param("more_split_steps", marks=pytest.mark.slow)]
+)
+def test_eight_devices(checks):
+    command = [sys.executable, "-m", "tests.training.eight_devices", *checks.split()]
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    subprocess.run(command, cwd=ROOT, env=env, check=True)
+
+
+def in_two_processes(folder, *names):
+    """What these functions of `two_processes.py` return, which both processes must agree on."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
-    options = dict(env=os.environ | {"JAX_PLATFORMS": "cpu"}, cwd=ROOT)
-    workers = [
-        subprocess.Popen([sys.executable, "-c", WORKER, address, str(i), tmp_path], **options)
-        for i in range(2)
-    ]
+    command = [sys.executable, "-m", "tests.training.two_processes", address]
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
+    workers = [subprocess.Popen([*command, i, *names], env=env, cwd=folder) for i in "01"]
     try:
-        assert [worker.wait(200) for worker in workers] == [0, 0]
+        assert [worker.wait(280) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-    first, second = (dict(np.load(tmp_path / f"{i}.npz")) for i in range(2))
+    first, second = (pickle.loads((folder / f"{i}.pickle").read_bytes()) for i in "01")
     assert_close(first, second, 0)
+    return [first[name] for name in names]
 
-    mesh = jax.make_mesh((2,), ("batch",), devices=jax.devices()[:2])
-    trainer = cartpole(mesh=mesh, **SETTINGS)
+
+def test_two_processes_train_and_sweep_together(lone_runs, tmp_path):
+    trained, (members, metrics) = in_two_processes(tmp_path, "training", "sweeping")
+    trainer = cartpole(mesh=MESHES["explicit"](), **SETTINGS)
     state, _ = trainer.run(trainer.init(KEY, SGD), 4)
-    assert_close(first["params"], state.params, 1e-4)
-    assert first["steps"] == 4 * 8 * 23
+    assert_close(trained[:2], (state.params, 4 * 8 * 23), 1e-4)
+    assert_close((members, metrics["loss"]), lone_runs, 1e-4)
+
+
+@pytest.mark.slow
+def test_two_processes_split_parameters_and_step_simulators(tmp_path):
+    learnt, (steps, params, _) = in_two_processes(tmp_path, "split_learning", "simulators")
+    state, metrics = two_updates(rljax.Learner(wide.PLAIN), wide.SGD, wide.uneven())
+    assert_close(learnt, (state.params, metrics))
+
+    assert len({column.tobytes() for column in steps.obs.swapaxes(0, 1)}) == 4
+    trainer = gymnasium_cartpole()
+    assert_close(params, trainer.update(trainer.init(KEY, wide.SGD), steps)[0].params)
+
+
+@pytest.mark.slow
+def test_the_manuals_scripts_run_as_two_processes(tmp_path):
+    [(num_processes, num_devices, metrics)] = in_two_processes(tmp_path, "manual")
+    assert (num_processes, num_devices) == (2, 4) and not metrics["skipped_updates"].any()

@@ -1,0 +1,187 @@
+"""What large models cost: `memory cpu`, `memory h100` and `overlap`.
+
+The memory figures are one device's temporary bytes, from the compiled program's own analysis, so
+nothing runs. `memory h100` needs what h100.py needs, and no GPU. `overlap` is a timing.
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import h100
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from peers import spread
+
+import rljax
+
+KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+FEATURES, ACTIONS, LAYERS = 64, 8, 4
+MIB = 2**20
+
+
+def perceptron(width: int) -> rljax.Network:
+    def init(key: jax.Array, obs: jax.Array) -> list[jax.Array]:
+        shapes = [(obs.size, width), *[(width, width)] * LAYERS, (width, ACTIONS + 1)]
+        keys = jax.random.split(key, len(shapes))
+        return [jax.random.normal(k, s) / s[0] ** 0.5 for k, s in zip(keys, shapes, strict=True)]
+
+    def apply(params: list[jax.Array], x: jax.Array) -> tuple[rljax.Categorical, jax.Array]:
+        for weights in params[:-1]:
+            x = jnp.tanh(x @ weights)
+        out = x @ params[-1]
+        return rljax.Categorical(out[..., 1:]), out[..., 0]
+
+    return rljax.Network(init, apply)
+
+
+def batch(length: int, width: int) -> rljax.Trajectory:
+    def shaped(dtype: type, *more: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((length, width, *more), dtype)
+
+    return rljax.Trajectory(
+        obs=shaped(np.float32, FEATURES),
+        action=shaped(np.int32),
+        **dict.fromkeys(("reward", "log_prob", "value", "next_value"), shaped(np.float32)),
+        **dict.fromkeys(("terminated", "truncated", "mask"), shaped(bool)),
+    )
+
+
+def optax_update(network: rljax.Network, ppo: rljax.PPO) -> tuple[Callable, Callable]:
+    """PPO with one minibatch as a user would write it: `init(params)`, `update(state, steps)`."""
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(3e-4, eps=1e-5))
+
+    def update(state: Any, steps: rljax.Trajectory) -> Any:
+        flags = dict(terminated=steps.terminated, truncated=steps.truncated, mask=steps.mask)
+        advantage, target = rljax.gae(
+            steps.reward, steps.value, steps.next_value, gamma=0.99, lambda_=0.95, **flags
+        )
+        advantage = rljax.normalize(advantage, steps.mask)
+
+        def loss(params: Any) -> jax.Array:
+            policy, value = network.apply(params, steps.obs)
+            ratio = jnp.exp(policy.log_prob(steps.action) - steps.log_prob)
+            gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage)
+            return (0.25 * (value - target) ** 2 - gain).mean(where=steps.mask)
+
+        def step(_: int, state: Any) -> Any:
+            params, opt_state = state
+            updates, opt_state = optimizer.update(jax.grad(loss)(params), opt_state)
+            return optax.apply_updates(params, updates), opt_state
+
+        return (
+            step(0, state)
+            if ppo.num_epochs == 1
+            else jax.lax.fori_loop(0, ppo.num_epochs, step, state)
+        )
+
+    return lambda params: (params, optimizer.init(params)), update
+
+
+def memory(target: str) -> None:
+    rljax.configure_cpu(8)
+    devices = np.array(h100.devices(8) if target == "h100" else jax.devices("cpu"))
+    one = Mesh(devices[:1], ("data",))
+
+    def mebibytes(function: Callable, *arguments: Any, **options: Any) -> float:
+        lowered = jax.jit(function, **options).lower(*arguments)
+        compiled = lowered.compile(h100.OPTIONS if target == "h100" else None)
+        return compiled.memory_analysis().temp_size_in_bytes / MIB
+
+    def placed(mesh: Mesh, spec: P, tree: Any) -> Any:
+        """Matrices get `spec`, and so do a batch's arrays; all else is replicated."""
+        return jax.tree.map(
+            lambda x: h100.shapes_on(NamedSharding(mesh, spec if x.ndim > 1 else P()), x), tree
+        )
+
+    def of_learner(
+        learner: rljax.Learner, ppo: rljax.PPO, mesh: Mesh, spec: P, steps: Any
+    ) -> float:
+        state = jax.eval_shape(learner.init, KEY, ppo, np.zeros(FEATURES, np.float32))
+        return mebibytes(learner.update, *placed(mesh, spec, (KEY, state)), steps)
+
+    print(f"Temporary MiB on each device, {target}, jax {jax.__version__}\n")
+    learner, steps = rljax.Learner(perceptron(256)), placed(one, P(), batch(128, 512))
+    whole, parts = (
+        of_learner(learner, rljax.PPO(num_minibatches=1, num_microbatches=n), one, P(), steps)
+        for n in (1, 8)
+    )
+    print("| 1 microbatch | 8 | ratio |\n| --- | --- | --- |")
+    print(f"| {whole:.1f} | {parts:.1f} | {parts / whole:.2f} |\n")
+
+    network = perceptron(2048)
+    print("| devices | epochs | rljax | Optax | ratio |\n| --- | --- | --- | --- | --- |")
+    for shape, spec in [((1,), P()), ((8,), P("data")), ((2, 4), P("model"))]:
+        mesh = Mesh(devices[: math.prod(shape)].reshape(shape), ("data", "model")[: len(shape)])
+        options = dict(mesh=mesh, param_specs=lambda *_, spec=spec: spec, batch_axes="data")
+        learner = rljax.Learner(network, **options if mesh.size > 1 else {})
+        steps = placed(mesh, P(None, "data"), batch(8, 32))
+        for epochs in (1, 4):
+            ppo = rljax.PPO(num_epochs=epochs, num_minibatches=1)
+            init, update = optax_update(network, ppo)
+            params = jax.eval_shape(network.init, KEY, np.zeros(FEATURES, np.float32))
+            state = placed(mesh, spec, jax.eval_shape(init, params))
+            shardings = jax.tree.map(lambda x: x.sharding, state)
+            ours = of_learner(learner, ppo, mesh, spec, steps)
+            theirs = mebibytes(update, state, steps, out_shardings=shardings)
+            name = " × ".join(map(str, shape))
+            print(f"| {name} | {epochs} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |")
+
+
+def overlap(repeats: int) -> None:
+    """CartPole, made to sleep at each step until a rollout takes as long as an update."""
+    import gymnasium
+
+    rljax.configure_cpu(1)
+    length, iterations, pause = 16, 10, 0.0
+
+    class Sleepy(gymnasium.vector.VectorWrapper):
+        def step(self, actions: np.ndarray) -> Any:
+            time.sleep(pause)
+            return super().step(actions)
+
+    def seconds(function: Callable, *arguments: Any) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(function(*arguments))
+        return time.perf_counter() - start
+
+    env = rljax.envs.from_gymnasium(
+        lambda n: Sleepy(gymnasium.make_vec("CartPole-v1", n, vectorization_mode="sync"))
+    )
+    network = rljax.mlp(env.action_space, hidden_sizes=(256, 256))
+    trainers = [
+        rljax.Trainer(env, network, num_envs=32, rollout_length=length, overlap=overlap)
+        for overlap in (False, True)
+    ]
+    states = [x.run(x.init(jax.random.key(0), rljax.PPO(num_epochs=16)), 2)[0] for x in trainers]
+
+    plain, collected = trainers[0], trainers[0].collect(states[0])
+    update = np.median([seconds(plain.update, *collected) for _ in range(5)])
+    for _ in range(2):
+        rollout = np.median([seconds(plain.collect, states[0]) for _ in range(3)])
+        pause = max(0.0, pause + (update - rollout) / length)
+    rollout = np.median([seconds(plain.collect, states[0]) for _ in range(3)])
+    print(f"A rollout takes {1000 * rollout:.0f} ms, and an update {1000 * update:.0f} ms")
+
+    runs = list(zip(trainers, states, strict=True))
+    times = np.array(
+        [[seconds(x.run, state, iterations) for x, state in runs] for _ in range(repeats)]
+    )
+    print(
+        f"Steps a second with overlap, over those without: {spread(times[:, 0] / times[:, 1], 2)}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True, dest="command")
+    commands.add_parser("memory").add_argument("target", choices=["cpu", "h100"])
+    commands.add_parser("overlap").add_argument("--repeats", type=int, default=3)
+    options = vars(parser.parse_args())
+    {"memory": memory, "overlap": overlap}[options.pop("command")](**options)
