@@ -51,7 +51,7 @@ def _resume(folder: Path, flags: Settings) -> None:
             run = _Run(runs.make_env(settings), settings)
         has_begun = (folder / files.CHECKPOINT).exists() or (folder / files.METRICS).exists()
         run.prepare(folder / files.CHECKPOINT if has_begun else None)
-        history, done = run.history(folder / files.METRICS), run.state.steps
+        history, done = run.history(folder / files.METRICS), int(run.state.steps)
         evaluations = scoring.Evaluations(folder, settings["eval_every"], done)
         if resume.take_up(folder, "train", stored, changes, done):
             run.finish(folder, history, evaluations)
@@ -132,7 +132,8 @@ class _Run:
         settings, metrics_path = self.settings, folder / files.METRICS
         watch = SkipWatch(settings["num_epochs"] * settings["num_minibatches"])
         with contextlib.ExitStack() as stack:
-            progress = Progress(self.state.steps, settings["steps"], runs.batch_size(settings))
+            steps = int(self.state.steps)
+            progress = Progress(steps, settings["steps"], runs.batch_size(settings))
             stack.enter_context(progress)
             # The checkpoint comes first, so that metrics.csv never stands without one.
             self._save(folder)
