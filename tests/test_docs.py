@@ -16,7 +16,8 @@ from tests.support import ROOT, run_python
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PAGES |= {f"api/{path.name}": path for path in sorted(ROOT.glob("docs/api/*.md"))}
 NEEDS = {"environments.md": ["gymnax", "brax", "jumanji"], "networks.md": ["flax.nnx", "equinox"]}
-SLOW = [*NEEDS, "algorithms.md", "sweeps.md"]
+NEEDS["daily-work.md"] = ["optuna", "flatbuffers"]
+SLOW = [*NEEDS, "agents.md", "algorithms.md", "sweeps.md"]
 
 
 def blocks(page, language):
@@ -38,6 +39,14 @@ def test_the_snippets_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PJRT_NPROC", "1")
     script = "\n".join([*blocks(page, "python"), "print('the end')"])
     assert run_python(script, cwd=tmp_path).endswith("the end\n")
+
+
+@pytest.mark.slow
+def test_the_robots_snippet_runs(tmp_path):
+    pytest.importorskip("mujoco_playground")
+    check = "assert 0 < metrics['info_sum/reward/upright'][-1] <= 200"
+    script = [blocks("daily-work.md", "python")[0], *blocks("daily-work.md", "py"), check]
+    run_python("\n".join(script), cwd=tmp_path)
 
 
 @pytest.mark.slow
