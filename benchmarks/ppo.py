@@ -1,10 +1,11 @@
-"""PPO on CartPole beside Rejax 0.1.3, which gets an environment of its own with the same JAX.
+"""PPO beside Rejax 0.1.3, which gets an environment of its own with the same JAX.
 
-Both sides train separate 64-64 tanh networks for 4 epochs of 4 minibatches, with Adam and with
-clipped gradients and values. A timing includes initialisation, and compilation is timed apart.
+On a GPU or TPU it times every workload of `workloads.py`. A timing includes initialisation, and
+compilation is timed apart.
 """
 
 import argparse
+import dataclasses
 import importlib.metadata
 import json
 import re
@@ -14,35 +15,38 @@ from pathlib import Path
 
 import numpy as np
 from peers import environment, race, spread
+from workloads import WORKLOADS, Workload
 
-# Environments, rollout length, runs, iterations and devices.
+# Each workload, its iterations and its devices.
 ON_CPU = {
-    "4 envs × 128 steps": (4, 128, 1, 400, 1),
-    "256 envs × 32 steps": (256, 32, 1, 40, 2),
-    "16 runs of 4 × 128": (4, 128, 16, 50, 2),
+    "4 envs × 128 steps": (Workload(4, 128), 400, 1),
+    "256 envs × 32 steps": (Workload(256, 32), 40, 2),
+    "16 runs of 4 × 128": (Workload(4, 128, runs=16), 50, 2),
 }
-ON_ACCELERATOR = {
-    "4,096 envs × 32 steps": (4096, 32, 1, 200, 1),
-    "2,048 runs of 4 × 128": (4, 128, 2048, 100, 1),
-}
+ON_ACCELERATOR = {title: (work, 100, 1) for title, work in WORKLOADS.items()}
 
 
-def contenders(work: tuple[int, ...], rejax_python: str, on_cpu: bool) -> dict[str, tuple]:
-    sizes = dict(zip(("envs", "length", "runs", "iterations"), work, strict=False))
-    devices = work[-1]
+def contenders(
+    work: Workload, iterations: int, devices: int, rejax_python: str, on_cpu: bool
+) -> dict[str, tuple]:
+    sizes = {"work": dataclasses.asdict(work), "iterations": iterations}
 
     def entry(side: str, devices: int, **variables: str) -> tuple:
         python = rejax_python if side == "rejax" else sys.executable
         return python, variables, sizes | {"side": side, "devices": devices}
 
-    field = {"rljax": entry("rljax", devices), "Rejax, default threads": entry("rejax", 1)}
+    field = {"rljax": entry("rljax", devices)}
+    if work.has_peer:
+        field["Rejax, default threads"] = entry("rejax", 1)
     if on_cpu:
         field["Rejax, one thread"] = entry("rejax", 1, PJRT_NPROC="1")
     if devices > 1:
         field["rljax, one device"] = entry("rljax", 1)
-        if sizes["runs"] > 1:
+        if work.runs > 1:
             field["Rejax, sharded by hand"] = entry("rejax", devices, PJRT_NPROC="1")
-    return field | {"forward and backward alone": entry("limit", devices)}
+    if work.kind == "discrete":
+        field["forward and backward alone"] = entry("limit", devices)
+    return field
 
 
 def main() -> None:
@@ -65,18 +69,19 @@ def main() -> None:
     print("| work | contender | thousand steps a second | × Rejax | seconds to compile |")
     print("| --- | --- | ---: | ---: | ---: |")
     ratios = {}
-    for title, work in (ON_CPU if on_cpu else ON_ACCELERATOR).items():
+    for title, (work, iterations, devices) in (ON_CPU if on_cpu else ON_ACCELERATOR).items():
         if not re.search(args.only, title):
             continue
-        field = contenders(work, rejax_python, on_cpu)
+        field = contenders(work, iterations, devices, rejax_python, on_cpu)
         results = race("ppo_worker.py", field, args.repeats)
         compiles = {name: [seconds] for name, (seconds, _) in results.items()}
         for _ in range(args.compiles - 1):
             rivals = dict(list(field.items())[:2])
             for name, (seconds, _) in race("ppo_worker.py", rivals, 0).items():
                 compiles[name].append(seconds)
-        speeds = {name: np.prod(work[:4]) / seconds for name, (_, seconds) in results.items()}
-        peer = max(np.median(x) for name, x in speeds.items() if "thread" in name)
+        steps = work.envs * work.length * work.runs * iterations
+        speeds = {name: steps / seconds for name, (_, seconds) in results.items()}
+        peer = max((np.median(x) for name, x in speeds.items() if "thread" in name), default=np.nan)
         ratios[title] = {name: np.median(x) / peer for name, x in speeds.items()}
         for name, seconds in compiles.items():
             compiling = spread(np.array(seconds), 1) if seconds[1:] else f"{seconds[0]:.1f}"

@@ -14,64 +14,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
+from workloads import EPOCHS, MINIBATCHES, Workload, rejax_ppo, rljax_trainer
 
-EPOCHS = MINIBATCHES = 4
 Train = Callable[[jax.Array], Any]
 
 
-def build_rljax(envs: int, length: int, runs: int, iterations: int, devices: int) -> Train:
+def build_rljax(work: Workload, iterations: int, devices: int) -> Train:
     import rljax
 
     rljax.configure_cpu(devices)
-    env = rljax.envs.make("CartPole-v1")
-    mesh = mesh_of(devices) if devices > 1 and runs == 1 else None
-    trainer = rljax.Trainer(
-        env, rljax.mlp(env.action_space), num_envs=envs, rollout_length=length, mesh=mesh
-    )
-    ppo = rljax.PPO(
-        learning_rate=2.5e-4,
-        value_clip_epsilon=0.2,
-        entropy_coef=0.01,
-        normalize_advantages="minibatch",
-        num_epochs=EPOCHS,
-        num_minibatches=MINIBATCHES,
-    )
-    if runs == 1:
+    trainer, ppo = rljax_trainer(work, mesh_of(devices) if devices > 1 and work.runs == 1 else None)
+    if work.runs == 1:
         return lambda key: trainer.run(trainer.init(key, ppo), iterations)
-    return lambda key: rljax.sweep(key, trainer, [ppo], num_seeds=runs, num_iterations=iterations)
+    sizes = {"num_seeds": work.runs, "num_iterations": iterations}
+    return lambda key: rljax.sweep(key, trainer, [ppo], **sizes)
 
 
-def build_rejax(envs: int, length: int, runs: int, iterations: int, devices: int) -> Train:
+def build_rejax(work: Workload, iterations: int, devices: int) -> Train:
     jax.config.update("jax_num_cpu_devices", devices)
-    import rejax
-
-    steps = envs * length * iterations
-    ppo = rejax.PPO.create(
-        env="CartPole-v1",
-        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
-        num_envs=envs,
-        num_steps=length,
-        num_epochs=EPOCHS,
-        num_minibatches=MINIBATCHES,
-        learning_rate=2.5e-4,
-        max_grad_norm=0.5,
-        total_timesteps=steps,
-        eval_freq=steps,
-        skip_initial_evaluation=True,
-    ).replace(eval_callback=lambda *_: ())
-    if runs == 1:
+    ppo = rejax_ppo(work, iterations)
+    if work.runs == 1:
         return jax.jit(ppo.train)
     train = spread(jax.vmap(ppo.train), devices)
-    return jax.jit(lambda key: train(jax.random.split(key, runs)))
+    return jax.jit(lambda key: train(jax.random.split(key, work.runs)))
 
 
-def build_limit(envs: int, length: int, runs: int, iterations: int, devices: int) -> Train:
+def build_limit(work: Workload, iterations: int, devices: int) -> Train:
     """The networks' forward and backward passes on the same minibatches, and nothing else."""
     import rljax
 
     rljax.configure_cpu(devices)
-    network, on_cpu = rljax.mlp(rljax.Discrete(2)), jax.default_backend() == "cpu"
-    size = envs * length // MINIBATCHES // (devices if runs == 1 else 1)
+    network = rljax.mlp(rljax.Discrete(2), hidden_sizes=work.hidden_sizes)
+    runs, on_cpu = work.runs, jax.default_backend() == "cpu"
+    size = work.envs * work.length // MINIBATCHES // (devices if runs == 1 else 1)
     params = jax.device_get(jax.jit(network.init)(jax.random.key(0), np.zeros(4)))
 
     def passes(key: jax.Array) -> Any:
@@ -86,8 +61,10 @@ def build_limit(envs: int, length: int, runs: int, iterations: int, devices: int
 
         return jax.lax.fori_loop(0, iterations * EPOCHS * MINIBATCHES, step, params)
 
-    work = spread(lambda keys: jax.lax.map(passes, keys, batch_size=None if on_cpu else 0), devices)
-    return jax.jit(lambda key: work(jax.random.split(key, max(runs, devices))))
+    mapped = spread(
+        lambda keys: jax.lax.map(passes, keys, batch_size=None if on_cpu else 0), devices
+    )
+    return jax.jit(lambda key: mapped(jax.random.split(key, max(runs, devices))))
 
 
 def mesh_of(devices: int) -> Mesh:
@@ -106,7 +83,7 @@ def main() -> None:
     replies, sys.stdout = sys.stdout, open(os.devnull, "w")  # noqa: SIM115
     jax.config.update("jax_enable_compilation_cache", False)
     build = {"rljax": build_rljax, "rejax": build_rejax, "limit": build_limit}[options.pop("side")]
-    train, compiling = build(**options), []
+    train, compiling = build(Workload(**options.pop("work")), **options), []
 
     def listen(event: str, start: float, end: float, **_: Any) -> None:
         if event.startswith("/jax/core/compile/"):

@@ -17,7 +17,6 @@ from rljax._acting.joined import Shapes, join, separate, shapes_to_join
 from rljax._acting.policy import Policy, Weights
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
-from rljax._core.checks import is_traced
 from rljax._core.distributions.base import Distribution, draw_noise, sample_from_noise
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat
@@ -54,7 +53,7 @@ class HostCollector(Collector):
         return None, self._env.example.obs
 
     def convert(self, obs: PyTree) -> PyTree:
-        return obs if is_traced(obs) else self._env.convert(obs)
+        return self._env.convert(obs)
 
     def rollout(
         self,

@@ -20,14 +20,21 @@ def everywhere(function: Function, inputs: PyTree, flags: jax.Array, old: PyTree
 
 
 def on_demand(
-    function: Function, inputs: PyTree, flags: jax.Array, old: PyTree, *, parts: int, may_wait: bool
+    function: Function,
+    inputs: PyTree,
+    flags: jax.Array,
+    old: PyTree,
+    *,
+    parts: int,
+    plain_up_to: float,
 ) -> PyTree:
     """As `everywhere`, but computes only flagged rows, one of `parts` parts of the batch at a time.
 
-    That takes a loop of unknown length, for which an accelerator must wait on the host. Unless
-    it `may_wait`, it gets the plain form. So does a gradient, which such a loop lacks.
+    That takes a loop of unknown length, for which an accelerator must wait on the host. So it gets
+    the plain form for up to `plain_up_to` rows, counted over all the runs of a `vmap`. A gradient
+    gets the plain form too, since such a loop has none.
     """
-    row = jax.tree.map(lambda x: x[0], inputs)
+    row, num_rows = jax.tree.map(lambda x: x[0], inputs), len(flags)
     traced, result = jax.make_jaxpr(function, return_shape=True)(row)
 
     # What `function` closes over becomes an argument, as a custom derivative requires.
@@ -39,14 +46,22 @@ def on_demand(
         return everywhere(partial(call, constants), *arguments)
 
     def looped(constants: list[jax.Array], *arguments: PyTree) -> PyTree:
-        return _flagged_rows(partial(call, constants), math.ceil(len(flags) / parts), *arguments)
+        return _flagged_rows(partial(call, constants), math.ceil(num_rows / parts), *arguments)
 
-    @jax.custom_jvp
-    def either(*arguments: PyTree) -> PyTree:
-        if may_wait:
+    def for_rows(count: int, *arguments: PyTree) -> PyTree:
+        if count > plain_up_to:
             return looped(*arguments)
         return jax.lax.platform_dependent(*arguments, cpu=looped, default=plain)
 
+    sized = jax.custom_batching.custom_vmap(lambda *arguments: for_rows(num_rows, *arguments))
+
+    @sized.def_vmap
+    def mapped(size: int, is_batched: PyTree, *arguments: PyTree) -> tuple[PyTree, PyTree]:
+        axes = tuple(jax.tree.map(lambda batched: 0 if batched else None, is_batched))
+        rows = jax.vmap(partial(for_rows, size * num_rows), axes)(*arguments)
+        return rows, jax.tree.map(lambda _: True, rows)
+
+    either = jax.custom_jvp(lambda *arguments: sized(*arguments))
     either.defjvp(partial(jax.jvp, plain))
     return either(list(traced.consts), inputs, flags, old)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from rljax._acting.normalizers import initial_obs_stats, normalize_obs
 from rljax._core.distributions import Categorical, Distribution, Joint
+from rljax._core.distributions.base import is_distribution
 from rljax._core.records import PyTree, Record, static
 from rljax._core.spaces import Box, Discrete, fit_to_space
 from rljax._core.trees import same_structure
@@ -139,12 +140,16 @@ def _check_fit(space: PyTree, distribution: Distribution) -> None:
     fits = same_structure(action, space)
     for part, x in zip(jax.tree.leaves(space), jax.tree.leaves(action), strict=False):
         fits &= x.ndim == 1 if isinstance(part, Discrete) else x.size == len(x) * part.low.size
-    heads = jax.tree.leaves(
-        distribution, is_leaf=lambda d: hasattr(d, "to_action") and not isinstance(d, Joint)
-    )
-    for part, head in zip(jax.tree.leaves(space), heads, strict=False):
+    for part, head in zip(jax.tree.leaves(space), _heads(distribution), strict=False):
         if isinstance(head, Categorical):
             fits &= part == Discrete(head.logits.shape[-1])
     if not fits:
         shapes = jax.tree.map(lambda x: x.shape[1:], distribution)
         raise ValueError(f"the network's {shapes} does not fit the action_space {space}")
+
+
+def _heads(distribution: Distribution) -> list[Distribution]:
+    if not isinstance(distribution, Joint):
+        return [distribution]
+    parts = jax.tree.leaves(distribution.parts, is_leaf=is_distribution)
+    return [head for part in parts for head in _heads(part)]

@@ -1,6 +1,8 @@
 """Rollouts of a pure environment, inside the compiled program."""
 
+import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,19 +12,37 @@ from rljax._acting.collector import LARGE_STEP_BYTES, Collector, Position, Rollo
 from rljax._acting.on_demand import on_demand
 from rljax._acting.policy import Policy, Weights
 from rljax._acting.task import Task, Traced, trace
+from rljax._acting.unrolled import unrolled_scan
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.distributions.base import draw_noise, sample_from_noise
 from rljax._core.records import PyTree
 from rljax._core.trees import merge_axes, select, size_in_bytes
+from rljax._networks.contract import Output
 from rljax.envs._protocol import Env, TimeStep
 
-# Work is the numbers that a function reads and writes, over all its operations.
-# A reset of no more work than this is drawn for every step before the rollout, in one call.
-CHEAP_RESET = 512
-# A reset of more work than this many steps is worth an accelerator's waiting for the host.
+# The limits by which a `Plan` is chosen. Work is as `jaxprs.work` counts it.
+CHEAP_RESET, CHEAP_STEP = 512, 1024
+# In steps' worth of work.
 COSTLY_RESET = 4
-# Up to this many steps of all mapped runs, a second pass of the critic is cheaper than a wait.
+# Up to this many steps, a second pass of the critic costs an accelerator less than a wait.
 FEW_STEPS = 4096
+
+
+class Plan(NamedTuple):
+    """How a rollout is arranged. It bears on speed and memory, and not on the result.
+
+    Attributes:
+        is_large: A step's observation, carry or distribution is too large to keep twice. So all
+            that follows from them is worked out in the step, and not in one batch afterwards.
+        draws_resets: Resets are cheap enough to draw one for every step, before the loop.
+        waits_for_resets: Resetting only the episodes that ended is worth an accelerator's wait.
+        unrolls: A step is cheap enough for an accelerator to unroll the loop.
+    """
+
+    is_large: bool
+    draws_resets: bool
+    waits_for_resets: bool
+    unrolls: bool
 
 
 class Draws(NamedTuple):
@@ -38,11 +58,85 @@ class Draws(NamedTuple):
 
 
 class Row(NamedTuple):
-    """What a rollout keeps of one step. The last two are `None` if the other serves."""
+    """What a rollout keeps of one step: its successor's value, or the carry to find that with."""
 
     step: Trajectory
     carry_after: PyTree
     end_value: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Actor:
+    """One rollout. `first` is the network's first output, of which only shapes count."""
+
+    task: Task
+    policy: Policy
+    weights: Weights
+    first: Output
+    plan: Plan
+
+    def draw(self, key: jax.Array, length: int, num_envs: int) -> Draws:
+        keys = jax.random.split(key, length * (1 + 2 * num_envs))
+        noise, (resets, step_keys) = keys[:length], keys[length:].reshape(2, length, num_envs)
+        if not self.plan.is_large:
+            noise = jax.vmap(functools.partial(draw_noise, self.first.distribution))(noise)
+        if self.plan.draws_resets:
+            resets = jax.vmap(jax.vmap(self.task.reset))(resets)
+        return Draws(noise, resets, step_keys, jnp.arange(length) == length - 1)
+
+    def step(self, now: Position, draws: Draws) -> tuple[Position, Row]:
+        agents, is_large = self.task.agents, self.plan.is_large
+        obs = agents.to_rows(now.obs)
+        out, carry = self.policy.outputs(self.weights, obs, now.carry)
+        noise = draw_noise(out.distribution, draws.noise) if is_large else draws.noise
+        sample = sample_from_noise(out.distribution, noise)
+        action = agents.to_envs(self.policy.to_action(out.distribution, sample))
+        env_state, result = jax.vmap(self.task.step)(draws.step_keys, now.env_state, action)
+
+        ended = result.terminated | result.truncated
+        env_state, next_obs = self._reset(draws.resets, ended, (env_state, result.obs))
+        ended = agents.spread(ended)
+        next_carry = self.policy.model.reset_carry(carry, ended)
+        after = Position(env_state=env_state, obs=next_obs, carry=next_carry)
+
+        step = agents.transition(obs, sample, result).replace(distribution=out.distribution)
+        if carry is not None or is_large:
+            step = step.replace(value=out.value)
+        if not is_large:
+            return after, Row(step, carry, None)
+        # Now no distribution, successor or carry is needed later, and so XLA stores none.
+        step = step.replace(log_prob=out.distribution.log_prob(sample))
+        end_value = self._values(ended | draws.is_last, step.next_obs, carry, plain_up_to=math.inf)
+        return after, Row(step, None, end_value)
+
+    def finish(self, rows: Row, draws: Draws) -> tuple[Trajectory, jax.Array | None]:
+        """What is cheaper in one large batch than step by step. Returns the `end_value` too."""
+        steps = rows.step
+        if self.plan.is_large:
+            return steps, rows.end_value
+        flags = steps.terminated | steps.truncated | draws.is_last[:, None]
+        successors = merge_axes((flags, steps.next_obs, rows.carry_after))
+        end_value = self._values(*successors, plain_up_to=FEW_STEPS)
+        steps = steps.replace(log_prob=steps.distribution.log_prob(steps.action))  # type: ignore[union-attr]
+        return steps, None if end_value is None else end_value.reshape(flags.shape)
+
+    def _reset(self, resets: PyTree, ended: jax.Array, old: PyTree) -> PyTree:
+        if self.plan.draws_resets:
+            return select(ended, resets, old)
+        limit = 0 if self.plan.waits_for_resets else math.inf
+        return on_demand(self.task.reset, resets, ended, old, parts=32, plain_up_to=limit)
+
+    def _values(
+        self, flags: jax.Array, obs: PyTree, carry: PyTree, plain_up_to: float
+    ) -> jax.Array | None:
+        if self.first.value is None:
+            return None
+
+        def value(row: tuple[PyTree, PyTree]) -> jax.Array | None:
+            return self.policy.value(self.weights, *row)
+
+        zeros = jnp.zeros_like(flags, self.first.value.dtype)
+        return on_demand(value, (obs, carry), flags, zeros, parts=16, plain_up_to=plain_up_to)
 
 
 class PureCollector(Collector):
@@ -66,83 +160,27 @@ class PureCollector(Collector):
         start: Position,
         env_params: PyTree,
         length: int,
-        num_runs: int,
     ) -> Rollout:
-        """Takes `length` steps. `num_runs` are mapped together, which bears on speed alone."""
-        task, agents, policy = self.task(env_params), self.agents, self.policy
-        first, _ = policy.outputs(weights, agents.to_rows(start.obs), start.carry)
-        num_envs = len(jax.tree.leaves(start.obs)[0])
-        row_bytes = size_in_bytes((start.obs, start.carry, first.distribution))
-        is_large = row_bytes > LARGE_STEP_BYTES * num_envs * agents.count
-        draws_resets = self._traced.reset_work <= CHEAP_RESET
-
-        keys = jax.random.split(key, length * (1 + 2 * num_envs))
-        noise, (resets, step_keys) = keys[:length], keys[length:].reshape(2, length, num_envs)
-        draws = Draws(
-            noise
-            if is_large
-            else jax.vmap(functools.partial(draw_noise, first.distribution))(noise),
-            jax.vmap(jax.vmap(task.reset))(resets) if draws_resets else resets,
-            step_keys,
-            jnp.arange(length) == length - 1,
-        )
-
-        def step(now: Position, draws: Draws) -> tuple[Position, Row]:
-            obs = agents.to_rows(now.obs)
-            out, carry = policy.outputs(weights, obs, now.carry)
-            noise = draw_noise(out.distribution, draws.noise) if is_large else draws.noise
-            sample = sample_from_noise(out.distribution, noise)
-            action = agents.to_envs(policy.to_action(out.distribution, sample))
-            env_state, result = jax.vmap(task.step)(draws.step_keys, now.env_state, action)
-
-            ended, old = result.terminated | result.truncated, (env_state, result.obs)
-            if draws_resets:
-                env_state, next_obs = select(ended, draws.resets, old)
-            else:
-                costly = self._traced.reset_work > COSTLY_RESET * self._traced.step_work
-                env_state, next_obs = on_demand(
-                    task.reset, draws.resets, ended, old, parts=32, may_wait=costly
-                )
-            ended = agents.spread(ended)
-            after = Position(
-                env_state=env_state, obs=next_obs, carry=policy.model.reset_carry(carry, ended)
-            )
-
-            row = agents.transition(obs, sample, result).replace(distribution=out.distribution)
-            if carry is not None or is_large:
-                row = row.replace(value=out.value)
-            if not is_large:
-                return after, Row(row, carry, None)
-            # Now no distribution, successor or carry is needed later, and so XLA stores none.
-            row = row.replace(log_prob=out.distribution.log_prob(sample))
-            return after, Row(
-                row, None, values_at(ended | draws.is_last, row.next_obs, carry, False)
-            )
-
-        def values_at(
-            flags: jax.Array, obs: PyTree, carry: PyTree, may_wait: bool
-        ) -> jax.Array | None:
-            if first.value is None:
-                return None
-            zeros = jnp.zeros(flags.shape, first.value.dtype)
-            return on_demand(
-                lambda row: policy.value(weights, *row),
-                (obs, carry),
-                flags,
-                zeros,
-                parts=16,
-                may_wait=may_wait,
-            )
-
-        end, (steps, carries, end_value) = jax.lax.scan(step, start, draws)
-        if not is_large:
-            # Values and log-probabilities are cheaper in one large batch than step by step.
-            steps = steps.replace(log_prob=steps.distribution.log_prob(steps.action))
-            flags = steps.terminated | steps.truncated | draws.is_last[:, None]
-            many = flags.size * num_runs > FEW_STEPS
-            end_value = values_at(*merge_axes((flags, steps.next_obs, carries)), many)
-            end_value = None if end_value is None else end_value.reshape(flags.shape)
+        """Takes `length` steps."""
+        first, _ = self.policy.outputs(weights, self.agents.to_rows(start.obs), start.carry)
+        plan = self._plan(start, first)
+        actor = Actor(self.task(env_params), self.policy, weights, first, plan)
+        draws = actor.draw(key, length, len(jax.tree.leaves(start.obs)[0]))
+        end, rows = (unrolled_scan if plan.unrolls else jax.lax.scan)(actor.step, start, draws)
+        steps, end_value = actor.finish(rows, draws)
         return Rollout(steps=steps.replace(initial_carry=start.carry), end=end, end_value=end_value)
+
+    def _plan(self, start: Position, first: Output) -> Plan:
+        num_rows = len(jax.tree.leaves(start.obs)[0]) * self.agents.count
+        step_bytes = size_in_bytes((start.obs, start.carry, first.distribution)) / num_rows
+        is_large, (_, reset_work, step_work) = step_bytes > LARGE_STEP_BYTES, self._traced
+        draws_resets = reset_work <= CHEAP_RESET
+        return Plan(
+            is_large=is_large,
+            draws_resets=draws_resets,
+            waits_for_resets=reset_work > COSTLY_RESET * step_work,
+            unrolls=draws_resets and step_work <= CHEAP_STEP and not is_large,
+        )
 
     @functools.cached_property
     def _traced(self) -> Traced:

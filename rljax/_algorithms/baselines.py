@@ -37,12 +37,12 @@ class NoBaseline(Baseline):
         return jnp.zeros_like(steps.reward), jnp.zeros_like(steps.reward)
 
 
-class Critic(NoBaseline):
+class Critic(Baseline):
     """The network's own values, which the loss trains. Without a critic there is no baseline."""
 
     bootstraps_from = ("next_obs", "next_value")
 
     def values(self, weights: None, steps: Trajectory) -> Values:
         if steps.value is None:
-            return super().values(weights, steps)
+            return NoBaseline().values(weights, steps)
         return steps.value, steps.next_value

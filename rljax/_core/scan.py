@@ -75,7 +75,8 @@ def _sequential(steps: Span, axis: int) -> jax.Array:
 def _parallel(steps: Span, axis: int) -> jax.Array:
     steps = steps._replace(decay=jnp.where(steps.cut, 0, steps.decay))
     spans = lax.associative_scan(lambda later, span: span.join(later), steps, True, axis)
-    return spans.total
+    # Fused into a reduction that reads them, the sums compile for minutes on a GPU and run slowly.
+    return lax.optimization_barrier(spans.total)
 
 
 def _in_place(steps: Span, axis: int) -> jax.Array:

@@ -1,6 +1,5 @@
 """From a trajectory to advantages: derives what it lacks, estimates, and standardises."""
 
-import math
 from typing import Any
 
 import jax
@@ -25,9 +24,6 @@ from rljax._learning.batching import Batcher
 from rljax._learning.placement import Placement, entry
 from rljax._learning.state import LearnerState
 from rljax._networks.model import Model, storable
-
-# Up to this many numbers in a layer's output, the network goes over a whole batch at once.
-AT_ONCE = 2**18
 
 
 def estimate(
@@ -173,11 +169,8 @@ def _run_network(
             "next_value": None if part.next_obs is None else model.next_values(state.params, part),
         }
 
-    # A large batch takes no more memory here than it will for a gradient.
-    obs_sizes = [math.prod(x.shape[2:]) for x in jax.tree.leaves(steps.obs)]
-    widths = [max(x.shape, default=1) for x in jax.tree.leaves(state.params)]
-    is_small = steps.reward.size * max(obs_sizes + widths) <= AT_ONCE
-    parts = 1 if is_small else state.algorithm.num_minibatches * state.algorithm.num_microbatches
+    # So this takes no more memory than a gradient will.
+    parts = state.algorithm.num_minibatches * state.algorithm.num_microbatches
     batcher = Batcher(model.sample_axis, placement)
     return batcher.to_steps(batcher.map(run, batcher.to_samples(steps), parts), steps.reward.shape)
 

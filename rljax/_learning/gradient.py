@@ -11,6 +11,7 @@ from rljax._algorithms.algorithm import Algorithm, Metrics, exact_kl
 from rljax._algorithms.options import options_of
 from rljax._algorithms.trajectory import Batch, acting_steps
 from rljax._core.checks import check_same_shape
+from rljax._core.conventions import live_only
 from rljax._core.losses import sampled_kl
 from rljax._core.records import PyTree, Record
 from rljax._core.trees import sum_over_devices, varying
@@ -20,7 +21,7 @@ from rljax._networks.contract import Output
 from rljax._networks.model import Model
 
 # The exact KL that steers `desired_kl`, apart from any `kl` that a loss reports.
-STEERING_KL = "exact_kl"
+STEERING_KL = "<steering kl>"
 # These are means over the steps on which an agent was active. The others are over live steps.
 POLICY_METRICS = ("policy_loss", "entropy", "approx_kl", "kl", "clip_fraction", STEERING_KL)
 
@@ -99,20 +100,22 @@ class Objective:
 
     def _of_part(self, params: PyTree, key: jax.Array, part: Batch) -> Gradient:
         """Sums over this device's steps. The gradient is divided by the minibatch's full size."""
-        masks = part.mask, acting_steps(part)
+        acting = acting_steps(part)
         live, active = (
             jnp.float32(part.reward.size) if mask is None else mask.sum(dtype=jnp.float32)
-            for mask in masks
+            for mask in (part.mask, acting)
         )
 
         def loss(params: PyTree) -> tuple[jax.Array, Metrics]:
-            sums = {}
-            for name, x in self._per_step(params, key, part).items():
-                mask = masks[name in POLICY_METRICS]
-                sums[name] = jnp.broadcast_to(x, part.reward.shape).sum(where=mask)
-            return sums["loss"] / self.minibatch.reward.size, sums
+            per_step = self._per_step(params, key, part)
+            total = live_only(per_step["loss"], part.mask).sum()
+            return total / self.minibatch.reward.size, per_step
 
-        grads, sums = jax.grad(loss, has_aux=True)(params)
+        grads, per_step = jax.grad(loss, has_aux=True)(params)
+        sums = {}
+        for name, x in per_step.items():
+            mask = acting if name in POLICY_METRICS else part.mask
+            sums[name] = live_only(jnp.broadcast_to(x, part.reward.shape), mask).sum()
         if part.mask is not None:
             # With no live step to copy, the filler may be such that the gradient is NaN.
             grads = jax.tree.map(lambda g: jnp.where(live > 0, g, 0), grads)

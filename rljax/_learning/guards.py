@@ -70,7 +70,7 @@ class StopAtKL(Guard):
     target_kl: Real
 
     def start(self) -> jax.Array:
-        return jnp.zeros((), bool)
+        return jnp.zeros_like(self.target_kl, bool)
 
     def review(self, was_stopped: jax.Array, step: Step) -> tuple[jax.Array, Step]:
         stopped = was_stopped | (step.metrics["approx_kl"] > 1.5 * self.target_kl)
@@ -86,14 +86,14 @@ class AdaptRate(Guard):
     first_rate: Real
 
     def start(self) -> tuple[jax.Array, jax.Array]:
-        return jnp.asarray(self.first_rate), jnp.zeros((), bool)
+        return jnp.asarray(self.first_rate), jnp.zeros_like(self.first_rate, bool)
 
     def review(self, memory: PyTree, step: Step) -> tuple[PyTree, Step]:
         (rate, is_later), kl = memory, step.metrics[STEERING_KL]
         too_far, too_near = kl > 2 * self.desired_kl, (kl > 0) & (kl < self.desired_kl / 2)
         changed = jnp.clip(jnp.where(too_far, rate / 1.5, rate * 1.5), 1e-5, 1e-2)
         rate = jnp.where(is_later & step.allowed & (too_far | too_near), changed, rate)
-        return (rate, jnp.ones((), bool)), step.replace(learning_rate=rate)
+        return (rate, is_later | step.allowed), step.replace(learning_rate=rate)
 
     def adapted(self, memory: PyTree) -> dict[str, jax.Array]:
         return {"learning_rate": memory[0]}

@@ -1,7 +1,6 @@
 """Applies an algorithm's Optax optimiser, at a learning rate that may change at every step."""
 
 import contextlib
-import math
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,8 +29,8 @@ class Optimizer:
     """
 
     def __init__(self, algorithm: Algorithm, params: PyTree, placement: Placement) -> None:
-        size = sum(x.size for x in jax.tree.leaves(params))
-        self._packs = size <= MAX_PACKED and not placement.splits_params
+        self._size = sum(x.size for x in jax.tree.leaves(params))
+        self._packs = self._size <= MAX_PACKED and not placement.splits_params
         self._is_default = algorithm.optimizer is adam
         self._build = adam_by_leaf if self._is_default and not self._packs else algorithm.optimizer
         self._like = params
@@ -54,9 +53,8 @@ class Optimizer:
         if not self._is_default:
             return opt_state
         moments, rest = opt_state
-        shapes = [x.shape for x in jax.tree.leaves(self._like)]
-        wanted = [(sum(map(math.prod, shapes)),)] if self._packs else shapes
-        if [x.shape for x in jax.tree.leaves(moments.mu)] == wanted:
+        wanted = (self._size,) if self._packs else jax.tree.map(jnp.shape, self._like)
+        if jax.tree.map(jnp.shape, moments.mu) == wanted:
             return opt_state
         like = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._like)
         convert = jax.jit(lambda x: self.pack(unsplit(x))) if self._packs else ravel_pytree(like)[1]
@@ -119,9 +117,9 @@ def _blame() -> Iterator[None]:
         ) from error
     except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(
-            f"optimizer{_source(error)} is not supported: it must work from the gradient, the "
-            "parameters and the loss (Optax's `value`, `grad` and `value_fn`) alone, which sam, "
-            f"sophia and lookahead do not. It raised {type(error).__name__}: {error}"
+            f"optimizer{_source(error)} raised {type(error).__name__}: {error}. It gets the "
+            "gradient, the parameters and Optax's `value`, `grad` and `value_fn`; one that needs "
+            "more, as sam, sophia and lookahead do, is not supported"
         ) from error
 
 

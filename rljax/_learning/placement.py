@@ -50,7 +50,6 @@ class Placement:
         num_copies: The copies of a program that run side by side, each on a part of the batch.
         num_shards: The parts, each on its own devices, of the batch that one copy sees.
         splits_params: Whether no device may hold all the parameters.
-        num_runs: The runs of a sweep that are mapped together, which bears on speed alone.
         process: This process's index, if the mesh spans several.
     """
 
@@ -59,8 +58,8 @@ class Placement:
     num_copies = num_shards = 1
     splits_params = False
 
-    def __init__(self, axis_name: AxisName = None, num_runs: int = 1) -> None:
-        self.axis_name, self.num_runs = axis_name, num_runs
+    def __init__(self, axis_name: AxisName = None) -> None:
+        self.axis_name = axis_name
         self._programs: dict[Hashable, Program] = {}
 
     def program(

@@ -159,6 +159,11 @@ def _plan(
             f"{'whole sequences' if batcher.axis else 'samples'} in a batch of {length} steps × "
             f"{width // batcher.placement.num_shards} environments (on each device)"
         )
+    if options_of(algorithm).desired_kl is not None and count * algorithm.num_epochs == 1:
+        raise ValueError(
+            "desired_kl leaves an update's first step alone, so it needs num_epochs or "
+            "num_minibatches above 1"
+        )
     if size % count and samples.mask is None:
         samples = samples.replace(mask=jnp.ones_like(samples.terminated))
 

@@ -99,10 +99,9 @@ class HostDriver(Driver[HostCollector]):
         return self.placement.for_acting(roles, tree)
 
     def _needs_next_obs(self, state: TrainState) -> bool:
-        """Large observations are stored once, unless the algorithm values successors itself."""
+        """Large observations are stored once, unless the algorithm may read successors."""
         is_small = size_in_bytes(self.collector.example_obs) <= LARGE_STEP_BYTES
-        sources = options_of(state.algorithm).baseline.bootstraps_from
-        return is_small or state.algorithm.vtrace or sources == ("next_obs",)
+        return is_small or options_of(state.algorithm).reads_next_obs
 
     def _for_playing(self, key: jax.Array, weights: Weights, env_params: PyTree) -> PyTree:
         _refuse_tracers((key, weights))

@@ -104,7 +104,6 @@ class Iteration(Generic[C]):
             state.actors.position,
             at_iteration(state.env_params, state.iteration),
             self.setup.rollout_length,
-            self.placement.num_runs,
         )
 
     def normalize(self, state: TrainState, rollout: Rollout) -> tuple[TrainState, Trajectory]:

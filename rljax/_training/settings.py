@@ -11,7 +11,7 @@ import numpy as np
 
 from rljax._algorithms.algorithm import Algorithm, with_arrays
 from rljax._algorithms.schedules import is_schedule
-from rljax._core.checks import is_traced
+from rljax._core.checks import is_traced, known_values
 from rljax._core.records import PyTree, static_fields, traced_fields
 from rljax._training.state import as_env_params
 
@@ -78,13 +78,20 @@ def stack_env_params(env_params: Sequence[PyTree] | None, shape: tuple[int, int]
 
 
 def varied(algorithm: Algorithm) -> list[dict[str, float]]:
-    """For each setting of a stacked algorithm, the fields that differ; of a schedule, its start."""
+    """For each setting of a stacked algorithm, the fields that differ; of a schedule, its start.
+
+    A field that training has adapted no longer tells the setting, and is left out.
+    """
+    targets = {"learning_rate": "desired_kl", "kl_coef": "kl_coef_target"}
     columns = {}
     for name in traced_fields(algorithm):
         value = getattr(algorithm, name)
         value = value.start if is_schedule(value) else value
-        if isinstance(value, np.ndarray) and value.ndim == 2 and np.ptp(value[:, 0].astype(float)):
-            columns[name] = value[:, 0].tolist()
+        is_number = isinstance(value, jax.Array | np.ndarray) and value.ndim == 2
+        if is_number and getattr(algorithm, targets.get(name, ""), None) is None:
+            table = known_values(value).astype(float)
+            if table.size and np.ptp(table[:, 0]) and not np.ptp(table, 1).any():
+                columns[name] = table[:, 0].tolist()
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -101,7 +108,10 @@ def _stack(settings: list[PyTree], num_seeds: int) -> PyTree:
 
 def _check_alike(settings: Sequence[Algorithm]) -> None:
     def kind(value: Any) -> str:
-        return "None" if value is None else "a schedule" if is_schedule(value) else "a number"
+        if is_schedule(value):
+            warmup = "no" if value.warmup is None else "a"
+            return f"a schedule ({value.curve}, with {warmup} warmup)"
+        return "None" if value is None else "a number"
 
     first = settings[0]
     for other in settings[1:]:
@@ -116,5 +126,6 @@ def _check_alike(settings: Sequence[Algorithm]) -> None:
             if a != b:
                 raise ValueError(
                     f"{name} is {a} in one setting and {b} in another, which compile differently; "
-                    "write a constant as anneal(x, x, 1), or run one sweep for each kind"
+                    "write a constant as anneal(x, x, 1) and no warmup as warmup=0, or run one "
+                    "sweep for each kind"
                 )

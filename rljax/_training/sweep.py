@@ -1,6 +1,5 @@
 """Many runs, over settings and seeds, in one compiled program."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from rljax._algorithms.algorithm import Algorithm, Metrics
 from rljax._core.checks import as_key, check_choice, check_int, is_traced
 from rljax._core.records import PyTree, Record, static
 from rljax._core.trees import repeat
-from rljax._learning.placement import Placement, entry, outside_set_mesh
+from rljax._learning.placement import entry, outside_set_mesh
 from rljax._training import memory
 from rljax._training.driver import Driver
 from rljax._training.loop import MAX_BLOCK, block_of_iterations, run_in_blocks, scan_iterations
@@ -66,9 +65,7 @@ class SweepResult(Record):
                 )
         driver, spread = driver_of(self._trainer), self._spread()
         _check_memory(driver, spread, num_iterations)
-        lone = driver.for_sweep()
-        updater = dataclasses.replace(lone.updater, placement=Placement(num_runs=spread.chunk_size))
-        iteration = dataclasses.replace(lone, updater=updater)
+        iteration = driver.for_sweep()
 
         def program(name: Any, function: Any) -> Any:
             build = partial(spread.compile, function, spread.chunk_size)
@@ -98,7 +95,7 @@ class SweepResult(Record):
         """
         check_choice("lowest_first", lowest_first, (False, True))
         rows = rank(jax.device_get(self.metrics), metric, last, lowest_first)
-        settings = varied(jax.device_get(self._spread().fetch(self.states.algorithm)))
+        settings = varied(self.states.algorithm)
         return [row | {"setting": settings[row["index"]] if settings else {}} for row in rows]
 
     def _spread(self) -> Spread:

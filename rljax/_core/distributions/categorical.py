@@ -50,7 +50,7 @@ class Categorical(Distribution):
 
     def mode(self) -> jax.Array:
         """The likeliest legal action; the first, if several tie."""
-        return jnp.argmax(self._shifted_logits(), axis=-1).astype(jnp.int32)
+        return _argmax(self._shifted_logits())
 
     def log_prob(self, x: Any) -> jax.Array:
         """The log-probability of the actions `x`, which have the batch shape."""
@@ -87,7 +87,7 @@ class Categorical(Distribution):
     def _sample(self, noise: jax.Array) -> jax.Array:
         # Finite noise can neither lift an illegal action from −inf nor sink the best one to it.
         scores = self._shifted_logits() + jnp.nan_to_num(noise)
-        return jnp.argmax(scores, axis=-1).astype(jnp.int32)
+        return _argmax(scores)
 
     def _shifted_logits(self) -> jax.Array:
         """The logits less their maximum: −inf for illegal actions, and never −inf for all."""
@@ -110,3 +110,15 @@ class Categorical(Distribution):
 def _reduce(x: jax.Array, pair: Any = jnp.add, whole: Any = jnp.sum) -> jax.Array:
     """Reduces the last axis. A few columns combine elementwise, which fuses on any platform."""
     return functools.reduce(pair, jnp.unstack(x, axis=-1)) if x.shape[-1] <= 4 else whole(x, -1)
+
+
+def _argmax(x: jax.Array) -> jax.Array:
+    """`jnp.argmax` of the last axis. Comparing a few columns needs no kernel of its own."""
+    if x.shape[-1] > 4:
+        return jnp.argmax(x, axis=-1).astype(jnp.int32)
+    best, *others = jnp.unstack(x, axis=-1)
+    index = jnp.zeros_like(best, jnp.int32)
+    for i, column in enumerate(others, 1):
+        wins = (column > best) | (jnp.isnan(column) & ~jnp.isnan(best))
+        index, best = jnp.where(wins, i, index), jnp.where(wins, column, best)
+    return index

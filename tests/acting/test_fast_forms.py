@@ -1,0 +1,89 @@
+"""Each arrangement of a rollout against the plain one, gradients included."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rljax
+from rljax._acting import pure
+from rljax._acting.on_demand import everywhere, on_demand
+from rljax._core.trees import varying
+from tests.support import assert_close
+from tests.training.toys import KEY, Clock, Guess, cartpole
+
+
+def test_an_accelerators_rollout_is_the_cpus(monkeypatch):
+    def collect():
+        trainer = cartpole(options=dict(max_episode_steps=5), rollout_length=19)
+
+        def total(gravity):
+            _, steps = trainer.collect(
+                trainer.init(KEY, rljax.PPO(), env_params={"gravity": gravity})
+            )
+            return steps.next_value.sum(), steps
+
+        return jax.jit(jax.grad(total, has_aux=True))(9.8)
+
+    on_cpu = collect()
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
+    assert on_cpu[0] != 0
+    assert_close(collect(), on_cpu, 1e-4)
+
+
+def test_rows_on_demand_are_those_of_the_plain_form():
+    flags = np.arange(11) % 3 != 1
+
+    def run(form, weight):
+        result = form(lambda x: jnp.sin(weight * x), jnp.arange(11.0), flags, weight * jnp.ones(11))
+        return (result**2).sum(), result
+
+    def looped(*arguments):
+        return on_demand(*arguments, parts=4, plain_up_to=99)
+
+    assert_close(run(looped, 0.3), run(everywhere, 0.3))
+    weights = jnp.array([0.3, 2.0])
+    assert_close(*(jax.vmap(lambda w, f=f: run(f, w))(weights) for f in (looped, everywhere)))
+    inside_a_jit = jax.jit(lambda weight: run(looped, weight)[0])
+    assert_close(jax.grad(inside_a_jit)(0.3), jax.grad(lambda w: run(everywhere, w)[0])(0.3))
+
+
+@pytest.mark.parametrize("build", [rljax.mlp, rljax.gru])
+def test_values_found_in_the_step_are_those_that_the_learner_derives(build, monkeypatch):
+    network = build(rljax.Discrete(2), hidden_sizes=(3,))
+    options = dict(options=dict(max_episode_steps=5), rollout_length=7)
+    trainer = cartpole(network, **options)
+    state = trainer.init(KEY, rljax.PPO(num_minibatches=1))
+    _, small = trainer.collect(state)
+    monkeypatch.setattr(pure, "LARGE_STEP_BYTES", 0)
+    assert_close(cartpole(network, **options).collect(state)[1], small)
+    bare = small.replace(value=None, next_value=None, log_prob=None, distribution=None)
+    assert small.truncated.any()
+    assert_close(trainer.advantages(state, small), trainer.advantages(state, bare))
+
+
+def test_a_rollout_stores_each_frame_once_and_as_uint8():
+    env = Guess(lambda coin: jnp.full((40, 40, 3), coin, jnp.uint8), delay=3)
+    network = rljax.cnn(env.action_space, convolutions=[(2, 8, 8)], hidden_sizes=())
+    trainer = rljax.Trainer(env, network, num_envs=3, rollout_length=20)
+    state = jax.eval_shape(trainer.init, KEY, rljax.PPO())
+    exported = jax.export.export(jax.jit(lambda s: trainer.run(s, 1)), platforms=["cuda"])(state)
+    text = exported.mlir_module()
+    writes = [line for line in text.splitlines() if "dynamic_update_slice %" in line]
+    assert sum("-> tensor<20x3x40x40x3xui8>" in line for line in writes) == 1
+    assert text.count("call @dynamic_update_index_in_dim") > 1
+    assert "60x40x40x3xf32" not in text and "20x3x40x40x3xf32" not in text
+    loops = [line for line in text.splitlines() if "stablehlo.while" in line]
+    assert max(line.count("20x3x40x40x3xui8") for line in loops) == 1
+
+
+def test_a_whole_run_works_inside_a_users_checked_shard_map():
+    trainer = rljax.Trainer(Clock(), rljax.mlp(Clock.action_space, hidden_sizes=()))
+
+    def train(keys):
+        state = trainer.init(keys[0], rljax.PPO(target_kl=0.1, desired_kl=0.1))
+        return trainer.run(varying(state, "run"), 1)[1]["loss"]
+
+    mesh, spec = jax.sharding.Mesh(np.array(jax.devices()), ("run",)), jax.P("run")
+    mapped = jax.shard_map(train, mesh=mesh, in_specs=spec, out_specs=spec)
+    assert jax.eval_shape(mapped, jax.random.split(KEY, 4)).shape == (4,)
