@@ -23,7 +23,7 @@ MAX_PACKED = 2**18
 
 
 class Optimizer:
-    """It works on *packed* parameters: one vector for a small network, else the pytree itself.
+    """It takes a *packed* gradient: one vector for a small network, else the pytree itself.
 
     `algorithm` is a state's, with its schedules. Only the shapes of `params` count.
     """
@@ -61,21 +61,21 @@ class Optimizer:
         return moments._replace(mu=convert(moments.mu), nu=convert(moments.nu)), rest
 
     def step(
-        self, step: Step, packed: PyTree, opt_state: PyTree, loss_at: Callable[[PyTree], jax.Array]
+        self, step: Step, params: PyTree, opt_state: PyTree, loss_at: Callable[[PyTree], jax.Array]
     ) -> tuple[PyTree, PyTree]:
-        """The packed parameters and the optimiser's state after `step`."""
+        """The parameters and the optimiser's state after `step`."""
         optimizer = optax.with_extra_args_support(self._build(step.learning_rate))
         if self._is_default:
             updates, opt_state = optimizer.update(step.grads, opt_state)
-            return optax.apply_updates(packed, updates), opt_state
-        grads, params = self.unpack(step.grads), self.unpack(packed)
+            return optax.apply_updates(params, self.unpack(updates)), opt_state
+        grads = self.unpack(step.grads)
         opt_state = self._at_rate(opt_state, step.learning_rate, params)
         with _blame():
             # The extra arguments serve Optax's line searches and plateau schedules.
             updates, opt_state = optimizer.update(
                 grads, opt_state, params, value=step.metrics["loss"], grad=grads, value_fn=loss_at
             )
-            return self.pack(optax.apply_updates(params, updates)), opt_state
+            return optax.apply_updates(params, updates), opt_state
 
     def _at_rate(self, opt_state: PyTree, learning_rate: jax.Array, params: PyTree) -> PyTree:
         """Renews any copy of the rate in the state, such as `optax.inject_hyperparams` keeps."""

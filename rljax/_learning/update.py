@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 class Progress(NamedTuple):
     """What one minibatch hands to the next."""
 
-    packed: PyTree
+    params: PyTree
     opt_state: PyTree
     memories: list[PyTree]
 
@@ -114,30 +114,32 @@ class Updater:
             if plan.advantage is not None:
                 minibatch = minibatch.replace(advantage=plan.advantage)
             objective = Objective(self.model, batcher, algorithm, plan.key, minibatch)
-            gradient = objective.gradient(optimizer.unpack(now.packed), optimizer.pack)
+            gradient = objective.gradient(now.params, optimizer.pack)
 
             step, memories = _propose(gradient, algorithm), []
             for guard, memory in zip(guards, now.memories, strict=True):
                 memory, step = guard.review(memory, step)
                 memories.append(memory)
 
-            old = now.packed, now.opt_state
+            old = now.params, now.opt_state
             new = optimizer.step(step, *old, partial(_loss_at, objective))
-            packed, opt_state = self._pin(select(step.allowed, new, old))
-            return Progress(packed, opt_state, memories), _report(gradient, step)
+            params, opt_state = self._pin(select(step.allowed, new, old))
+            return Progress(params, opt_state, memories), _report(gradient, step)
 
-        start = Progress(optimizer.pack(state.params), state.opt_state, [g.start() for g in guards])
+        start = Progress(state.params, state.opt_state, [g.start() for g in guards])
         end, reports = jax.lax.scan(one_minibatch, start, plans)
 
         # A finite gradient can still overflow in the optimiser. That undoes the whole update.
-        finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(end.packed)], bool).all()
+        finite = jnp.array(
+            [jnp.isfinite(x).all() for x in jax.tree.leaves(optimizer.pack(end.params))], bool
+        ).all()
         end = select(finite, end, start)
         metrics, applied = _summarize(reports, finite)
         adapted = {}
         for guard, memory in zip(guards, end.memories, strict=True):
             adapted |= guard.adapted(memory)
         state = state.replace(
-            params=optimizer.unpack(end.packed),
+            params=end.params,
             opt_state=end.opt_state,
             algorithm=replace_unchecked(state.algorithm, **adapted),
         )
