@@ -8,7 +8,7 @@ import jax
 from rljax._core.records import PyTree
 
 # A turn of the loop then reads and writes each array once, and not once for each step.
-STEPS_IN_A_TURN = 8
+STEPS_IN_A_TURN = 16
 
 
 def unrolled_scan(step: Callable[..., PyTree], start: PyTree, inputs: PyTree) -> PyTree:

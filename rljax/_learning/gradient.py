@@ -112,10 +112,12 @@ class Objective:
             return total / self.minibatch.reward.size, per_step
 
         grads, per_step = jax.grad(loss, has_aux=True)(params)
-        sums = {}
+        terms = []
         for name, x in per_step.items():
             mask = acting if name in POLICY_METRICS else part.mask
-            sums[name] = live_only(jnp.broadcast_to(x, part.reward.shape), mask).sum()
+            terms.append(live_only(jnp.broadcast_to(x, part.reward.shape), mask).ravel())
+        # Stacked, the metrics take one reduction and not one each.
+        sums = dict(zip(per_step, jnp.stack(terms).sum(1), strict=True))
         if part.mask is not None:
             # With no live step to copy, the filler may be such that the gradient is NaN.
             grads = jax.tree.map(lambda g: jnp.where(live > 0, g, 0), grads)

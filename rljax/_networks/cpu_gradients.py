@@ -1,7 +1,7 @@
 """The layers' products, with derivatives in forms that XLA's CPU backend runs faster.
 
 The values are those of the plain operations. Only the arrangement of the derivatives differs, and
-only in a program that is compiled for a CPU.
+but for a narrow layer's, only in a program that is compiled for a CPU.
 """
 
 from functools import partial
@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-# Up to this many outputs, a product with each column beats one with the matrix.
+# Up to this many outputs, a product with each column beats one with the matrix. On a GPU it
+# fuses with the layer before, which spares writing that layer's gradient.
 NARROW = 4
 
 Pair = tuple[jax.Array, jax.Array]
@@ -33,9 +34,7 @@ def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
 def _matmul_jvp(primals: Pair, tangents: Pair) -> Pair:
     x, kernel = primals
     if 1 < kernel.shape[1] <= NARROW:
-        return x @ kernel, lax.platform_dependent(
-            primals, tangents, cpu=_by_columns, default=_whole
-        )
+        return x @ kernel, _by_columns(primals, tangents)
     return x @ kernel, _whole((x if kernel.shape[1] == 1 else _batch_last(x), kernel), tangents)
 
 

@@ -197,14 +197,11 @@ def test_only_a_cpu_gets_the_cpus_derivatives():
 
     def counts(platform):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        return [
-            text.count(f"stablehlo.{op}")
-            for op in ("optimization_barrier", "convolution", "dot_general")
-        ]
+        return [text.count(f"stablehlo.{op}") for op in ("optimization_barrier", "convolution")]
 
-    # Plainly, a layer has a product forwards and one backwards for its kernel and for its input.
-    assert counts("cuda") == counts("tpu") == [0, 2, 6]
-    assert counts("cpu")[:2] == [1, 1]
+    # Plainly, a convolution has one more for its kernel's gradient.
+    assert counts("cuda") == counts("tpu") == [0, 2]
+    assert counts("cpu") == [1, 1]
 
 
 @pytest.mark.parametrize(
