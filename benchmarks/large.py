@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 from peers import spread
 
 import rljax
+from rljax._learning.compiler import COMPILER_OPTIONS
 
 KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 FEATURES, ACTIONS, LAYERS = 64, 8, 4
@@ -91,7 +92,8 @@ def memory(target: str) -> None:
 
     def mebibytes(function: Callable, *arguments: Any, **options: Any) -> float:
         lowered = jax.jit(function, **options).lower(*arguments)
-        compiled = lowered.compile(h100.OPTIONS if target == "h100" else None)
+        # On a CPU both sides get the options with which `Learner.update` compiles itself.
+        compiled = lowered.compile(h100.OPTIONS if target == "h100" else COMPILER_OPTIONS)
         return compiled.memory_analysis().temp_size_in_bytes / MIB
 
     def placed(mesh: Mesh, spec: P, tree: Any) -> Any:
@@ -131,7 +133,9 @@ def memory(target: str) -> None:
             ours = of_learner(learner, ppo, mesh, spec, steps)
             theirs = mebibytes(update, state, steps, out_shardings=shardings)
             name = " × ".join(map(str, shape))
-            print(f"| {name} | {epochs} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |")
+            # XLA works in the results' buffers while it can, which may leave nothing to compare.
+            ratio = f"{ours / theirs:.2f}" if max(ours, theirs) >= 1 else "both under 1"
+            print(f"| {name} | {epochs} | {ours:.1f} | {theirs:.1f} | {ratio} |", flush=True)
 
 
 def overlap(repeats: int) -> None:

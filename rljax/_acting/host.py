@@ -41,7 +41,7 @@ class HostCollector(Collector):
         self._draw = jax.jit(partial(_draw_noise, policy), static_argnums=4)
         self._values = jax.jit(lambda *arguments: policy.outputs(*arguments)[0].value)
         # An argument that is already on the device is far cheaper to pass than an int.
-        self._times = cache(lambda length, device: jax.device_put(list(range(length)), device))
+        self._times = cache(lambda length, where: jax.device_put(list(range(length)), where))
         self._programs: dict[Any, Callable[..., Any]] = {}
 
     def describe(self) -> tuple[PyTree, TimeStep]:
@@ -76,7 +76,7 @@ class HostCollector(Collector):
         noise = self._draw(key, weights, obs, carry, length)
         act, step = self._actor(_with_noise, weights, noise), self._simulator.step
         end_value = None if keep_next_obs else np.zeros((length, len(restarted)), np.float32)
-        for i, t in enumerate(self._times(length, key.device if key.committed else None)):
+        for i, t in enumerate(self._times(length, key.sharding if key.committed else None)):
             sample, action, carry = act(t, obs, carry, ended)
             result, next_obs, live = step(action)
             fields = vars(result)

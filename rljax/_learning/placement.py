@@ -8,6 +8,7 @@ import contextlib
 import enum
 import functools
 import math
+import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from rljax._algorithms.trajectory import Trajectory
 from rljax._core.checks import is_traced
 from rljax._core.records import PyTree, Record, label_fields
 from rljax._core.trees import AxisName, is_key
-from rljax._learning.compiler import jit
+from rljax._learning.compiler import is_compiling, jit
 
 Program = Callable[..., Any]
 
@@ -216,12 +217,25 @@ def local_copy(tree: PyTree, mesh: Mesh, device: jax.Device) -> PyTree:
 
 
 def put(tree: PyTree, shardings: PyTree) -> PyTree:
-    """`jax.device_put`, which by itself takes no typed key to another process's devices."""
-    if jax.process_count() == 1 or is_traced(tree):
+    """`jax.device_put`, which by itself takes no typed key and no NaN to another process."""
+    if jax.process_count() == 1 or is_traced(tree) or is_compiling():
         return jax.device_put(tree, shardings)
-    plain = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
-    return jax.tree.map(
-        lambda x, old: jax.random.wrap_key_data(x, dtype=old.dtype) if is_key(old) else x,
-        jax.device_put(plain, shardings),
-        tree,
-    )
+    return jax.tree.map(_put_across_processes, tree, jax.tree.broadcast(shardings, tree))
+
+
+def _put_across_processes(x: Any, sharding: NamedSharding) -> jax.Array:
+    if is_key(x):
+        data = _put_across_processes(jax.random.key_data(x), sharding)
+        return jax.random.wrap_key_data(data, dtype=x.dtype)
+    if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
+        return jax.device_put(x, sharding)
+    x = np.asarray(x, jnp.result_type(x))
+    try:
+        # JAX compares what the processes put, so give it a checksum and not the whole array.
+        jax.device_put(np.uint32(zlib.crc32(x.tobytes())), sharding.update(spec=PartitionSpec()))
+    except AssertionError:
+        raise ValueError(
+            f"an argument of shape {x.shape} differs between the processes. Give all the same key "
+            "and state, and join their own data with jax.make_array_from_process_local_data"
+        ) from None
+    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])

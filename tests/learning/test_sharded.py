@@ -52,7 +52,7 @@ def expected():
     ("kinds", "within"),
     [
         (("Explicit", "Auto"), "set_mesh"),
-        (("Explicit", "Explicit"), "jit"),
+        slow(("Explicit", "Explicit"), "jit"),
         slow(("Auto", "Explicit"), "jit"),
         slow(("Auto", "Auto"), "jit"),
         slow(("Auto", "Auto"), "set_mesh"),
@@ -69,6 +69,7 @@ def test_split_parameters_work_inside_a_users_jit_or_mesh(kinds, within, expecte
     assert_close(learnt(result), expected)
 
 
+@pytest.mark.slow
 def test_a_state_moves_between_placements_with_its_moments(tmp_path):
     steps, split = uneven(), split_learner("Explicit", "Explicit")
     whole = rljax.Learner(PLAIN, mesh=mesh_of((4,), "Explicit"))

@@ -98,11 +98,8 @@ def test_a_batch_that_does_not_fit_is_refused_with_the_numbers():
         cartpole(mesh=MESHES["explicit"](), num_envs=6)
 
 
-@pytest.mark.parametrize(
-    "network",
-    [NETWORKS[0], pytest.param(NETWORKS[2], marks=pytest.mark.slow)],
-    ids=["plain", "unroll"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("network", NETWORKS[::2], ids=["plain", "unroll"])
 def test_a_trainer_with_split_parameters_does_what_one_device_does(network):
     def train(trainer):
         return trainer.run(trainer.init(KEY, ADAM.replace(num_microbatches=2)), 2)
@@ -179,11 +176,16 @@ def in_two_processes(folder, *names):
     return [first[name] for name in names]
 
 
-def test_two_processes_train_and_sweep_together(lone_runs, tmp_path):
-    trained, (members, metrics) = in_two_processes(tmp_path, "training", "sweeping")
+def test_two_processes_train_together(tmp_path):
+    [trained] = in_two_processes(tmp_path, "training")
     trainer = cartpole(mesh=MESHES["explicit"](), **SETTINGS)
     state, _ = trainer.run(trainer.init(KEY, SGD), 4)
     assert_close(trained[:2], (state.params, 4 * 8 * 23), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_member_of_a_sweep_over_two_processes_equals_its_lone_run(lone_runs, tmp_path):
+    [(members, metrics)] = in_two_processes(tmp_path, "sweeping")
     assert_close((members, metrics["loss"]), lone_runs, 1e-4)
 
 

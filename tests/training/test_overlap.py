@@ -51,6 +51,7 @@ def overlapped():
     return gymnasium_cartpole(overlap=True)
 
 
+@pytest.mark.slow
 def test_the_policy_that_acts_is_exactly_one_update_old(overlapped):
     plain = gymnasium_cartpole()
     state = plain.init(KEY, SGD)
@@ -83,6 +84,7 @@ def test_an_overlapped_run_is_the_same_however_it_is_cut(overlapped, options, tm
     assert_close(trainer.run(state, 3), (whole, jax.tree.map(lambda x: x[3:], metrics)), 0)
 
 
+@pytest.mark.slow
 def test_the_updates_thread_has_the_callers_settings():
     precisions = []
 

@@ -65,6 +65,8 @@ def split_learning():
     state, _ = learner.update(KEY, learner.init(KEY, SGD, OBS), joined)
     state, metrics = learner.update(KEY, state, steps)
     assert_split(state, 4)
+    with pytest.raises(ValueError, match=r"shape \(6, 16\) differs between the processes"):
+        learner.update(KEY, state, steps.replace(reward=steps.reward + index))
     return whole(state.params), metrics
 
 
