@@ -4,6 +4,7 @@ import abc
 import functools
 
 import jax
+import numpy as np
 
 from rljax._acting.agents import Agents
 from rljax._acting.policy import Policy
@@ -42,12 +43,16 @@ class Rollout(Record):
 
     steps: Trajectory
     end: Position
-    end_value: jax.Array | None
-    restarted: jax.Array | None = None
+    end_value: jax.Array | np.ndarray | None
+    restarted: jax.Array | np.ndarray | None = None
 
 
 class Collector(abc.ABC):
-    """Steps and resets a batch of environments under a policy."""
+    """Steps and resets a batch of environments under a policy.
+
+    This is what an `Iteration` needs of any collector. Each also has a `rollout`, which gives a
+    `Rollout`. That is called by the collector's own driver: inside a program, or from Python.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy

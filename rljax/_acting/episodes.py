@@ -104,14 +104,17 @@ def tally(
     sums, last = running_sums(
         jnp.stack(starts), stacked, jnp.broadcast_to(ended[:, None], stacked.shape)
     )
-    returns, counted, is_first, *info_sums = jnp.unstack(sums, axis=1)
-    lengths = counted.astype(jnp.int32) + jnp.where(is_first > 0, actors.episode_step[None], 0)
+    returns, counted, is_carried_over, *info_sums = jnp.unstack(sums, axis=1)
+    lengths = counted.astype(jnp.int32) + jnp.where(
+        is_carried_over > 0, actors.episode_step[None], 0
+    )
 
+    last_return, _, _, *last_info_sums = last
     actors = actors.replace(
         **vars(rollout.end),
-        episode_return=last[0],
+        episode_return=last_return,
         episode_step=jnp.where(ended[-1], 0, lengths[-1]),
-        info_sum=dict(zip(names, last[3:], strict=True)) or None,
+        info_sum=dict(zip(names, last_info_sums, strict=True)) or None,
     )
     per_step = episode_metrics(returns, lengths, info, dict(zip(names, info_sums, strict=True)))
     metrics = _means(per_step, ended, live, agents, axis_name)

@@ -72,7 +72,7 @@ class HostCollector(Collector):
         start, restarted = self._resume(state_key, start)
         assert self._simulator is not None
         obs, carry, rows = start.obs, start.carry, []
-        ended = None if carry is None else np.zeros_like(restarted)
+        ended: Any = None if carry is None else np.zeros_like(restarted)
         noise = self._draw(key, weights, obs, carry, length)
         act, step = self._actor(_with_noise, weights, noise), self._simulator.step
         end_value = None if keep_next_obs else np.zeros((length, len(restarted)), np.float32)

@@ -64,6 +64,7 @@ class Policy:
 
     def random_action(self, key: jax.Array, obs: PyTree) -> PyTree:
         """Uniform over the legal actions; along an unbounded side of a `Box`, a standard normal."""
+        structure: Any
         parts, structure = jax.tree.flatten(self.action_space)
         size, mask = len(jax.tree.leaves(obs)[0]), split_action_mask(obs)[1]
         masks = [None] * len(parts) if mask is None else structure.flatten_up_to(mask)

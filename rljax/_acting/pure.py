@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from rljax._acting.collector import LARGE_STEP_BYTES, Collector, Position, Rollout
 from rljax._acting.on_demand import on_demand
 from rljax._acting.policy import Policy, Weights
-from rljax._acting.task import Task, Traced, trace
+from rljax._acting.task import Survey, Task, survey
 from rljax._acting.unrolled import unrolled_scan
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.distributions.base import draw_noise, sample_from_noise
@@ -115,8 +115,8 @@ class Actor:
         if self.plan.is_large:
             return steps, rows.end_value
         flags = steps.terminated | steps.truncated | draws.is_last[:, None]
-        successors = merge_axes((flags, steps.next_obs, rows.carry_after))
-        end_value = self._values(*successors, plain_up_to=FEW_STEPS)
+        obs, carry = merge_axes((steps.next_obs, rows.carry_after))
+        end_value = self._values(flags.ravel(), obs, carry, plain_up_to=FEW_STEPS)
         steps = steps.replace(log_prob=steps.distribution.log_prob(steps.action))  # type: ignore[union-attr]
         return steps, None if end_value is None else end_value.reshape(flags.shape)
 
@@ -145,7 +145,7 @@ class PureCollector(Collector):
         self._env = env
 
     def describe(self) -> tuple[PyTree, TimeStep]:
-        return self._traced.shapes
+        return self._survey.shapes
 
     def task(self, env_params: PyTree) -> Task:
         return Task(self._env, self.agents).under(env_params)
@@ -173,7 +173,7 @@ class PureCollector(Collector):
     def _plan(self, start: Position, first: Output) -> Plan:
         num_rows = len(jax.tree.leaves(start.obs)[0]) * self.agents.count
         step_bytes = size_in_bytes((start.obs, start.carry, first.distribution)) / num_rows
-        is_large, (_, reset_work, step_work) = step_bytes > LARGE_STEP_BYTES, self._traced
+        is_large, (_, reset_work, step_work) = step_bytes > LARGE_STEP_BYTES, self._survey
         draws_resets = reset_work <= CHEAP_RESET
         return Plan(
             is_large=is_large,
@@ -183,5 +183,5 @@ class PureCollector(Collector):
         )
 
     @functools.cached_property
-    def _traced(self) -> Traced:
-        return trace(self._env)
+    def _survey(self) -> Survey:
+        return survey(self._env)

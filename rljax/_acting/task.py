@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from rljax._acting.agents import Agents
 from rljax._core.jaxprs import work
 from rljax._core.records import PyTree
-from rljax._core.trees import strong
+from rljax._core.trees import with_fixed_dtypes
 from rljax.envs._adapter import zero_action
 from rljax.envs._agents import Shape, agent_axis
 from rljax.envs._protocol import Env, TimeStep
@@ -34,7 +34,7 @@ class Task:
 
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         env_state, obs = self.env.reset(key)
-        return strong((env_state, obs))
+        return with_fixed_dtypes((env_state, obs))
 
     def step(self, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         env_state, step = _step(self.env, key, env_state, action)
@@ -42,7 +42,7 @@ class Task:
         return env_state, step
 
 
-class Traced(NamedTuple):
+class Survey(NamedTuple):
     """The shapes of an environment's state and of one step, and the `work` of its functions."""
 
     shapes: tuple[PyTree, TimeStep]
@@ -50,18 +50,18 @@ class Traced(NamedTuple):
     step_work: float
 
 
-def trace(env: Env) -> Traced:
+def survey(env: Env) -> Survey:
     """Finds the agents too, and refuses a step whose axes do not fit them."""
     key = jax.eval_shape(jax.random.key, 0)
     reset, (env_state, obs) = jax.make_jaxpr(Task(env, Agents()).reset, return_shape=True)(key)
 
     @functools.cache
-    def first_step(axis: Shape) -> Traced:
+    def first_step(axis: Shape) -> Survey:
         def step(key: jax.Array, env_state: PyTree) -> tuple[PyTree, TimeStep]:
             return _step(env, key, env_state, zero_action(env.action_space, axis))
 
         traced, shapes = jax.make_jaxpr(step, return_shape=True)(key, env_state)
-        return Traced(shapes, work(reset.jaxpr), work(traced.jaxpr))
+        return Survey(shapes, work(reset.jaxpr), work(traced.jaxpr))
 
     agents = Agents(agent_axis(lambda axis: first_step(axis).shapes[1], obs))
     # The observation comes first: if it lacks the axis, a row of actions may not even run.
@@ -72,7 +72,7 @@ def trace(env: Env) -> Traced:
 
 
 def _step(env: Env, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
-    env_state, step = strong(env.step(key, env_state, action))
+    env_state, step = with_fixed_dtypes(env.step(key, env_state, action))
     if not isinstance(step, TimeStep):
         raise TypeError(f"env.step must return (env_state, rljax.TimeStep), got {step!r}")
     return env_state, step.replace(

@@ -61,7 +61,9 @@ class LinearBaseline(Baseline):
         system = sum_over_devices(system, axis_name)
         squares = jnp.diagonal(system)
         ridge = RIDGE * jnp.maximum(squares, 1)
-        fitted = _solve(system + ridge[:, None] * jnp.eye(*system.shape, dtype=x.dtype))
+        fitted = _solve(
+            system + ridge[:, None] * jnp.eye(len(system), len(system) + 1, dtype=x.dtype)
+        )
         return jnp.where(jnp.isfinite(fitted).all() & (squares[-1] > 0), fitted, weights)
 
 

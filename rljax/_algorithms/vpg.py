@@ -66,6 +66,7 @@ class VPG(Algorithm):
 
     def advantages(self, trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
         if self.entropy_method == "max":
+            assert trajectory.distribution is not None
             bonus = self._bonus(trajectory.distribution.entropy())
             if trajectory.active is not None:
                 bonus = jnp.where(trajectory.active, bonus, 0)

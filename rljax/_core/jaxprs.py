@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
@@ -20,11 +21,16 @@ def dependents(jaxpr: Jaxpr, inputs: Iterable[Var]) -> set[Var]:
 
 def work(jaxpr: Jaxpr) -> float:
     """The numbers that its operations read and write, all told. A callback's are infinite."""
-    total = float(sum(math.prod(v.aval.shape) for v in jaxpr.outvars))  # type: ignore[attr-defined]
+    total: float = _size(jaxpr.outvars)
     for eqn in jaxpr.eqns:
         if "callback" in eqn.primitive.name:
             return math.inf
         turns = GUESSED_TURNS if eqn.primitive.name == "while" else eqn.params.get("length", 1)
-        total += sum(math.prod(v.aval.shape) for v in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+        total += _size([*eqn.invars, *eqn.outvars])
         total += turns * sum(map(work, jaxprs_in_params(eqn.params)))
     return total
+
+
+def _size(variables: Iterable[Any]) -> int:
+    # An effect's token has no shape.
+    return sum(math.prod(getattr(v.aval, "shape", ())) for v in variables)

@@ -75,7 +75,7 @@ def varying(tree: PyTree, axis_name: AxisName) -> PyTree:
     return jax.tree.map(cast, tree)
 
 
-def strong(tree: PyTree) -> PyTree:
+def with_fixed_dtypes(tree: PyTree) -> PyTree:
     """Makes each leaf an array of a fixed dtype. A weak one would change, and so compile twice."""
 
     def fix(x: jax.Array) -> jax.Array:

@@ -33,7 +33,7 @@ def estimate(
     if algorithm.vtrace and steps.log_prob is None and steps.distribution is None:
         raise ValueError("vtrace=True needs trajectory.log_prob, of the policy that acted")
     steps = fill_inactive(varying(prepare(model, steps), placement.axis_name))
-    steps = with_baseline(state, derive(model, placement, state, steps, algorithm.vtrace))
+    steps = with_baseline(state, derive(model, placement, state, steps, refresh=algorithm.vtrace))
     if steps.active is not None:
         steps = steps.replace(log_prob=_resting_log_prob(steps))
 
@@ -57,7 +57,12 @@ def prepare(model: Model, steps: Trajectory) -> Trajectory:
 
 
 def derive(
-    model: Model, placement: Placement, state: LearnerState, steps: Trajectory, refresh: bool
+    model: Model,
+    placement: Placement,
+    state: LearnerState,
+    steps: Trajectory,
+    *,
+    refresh: bool = False,
 ) -> Trajectory:
     """Fills in what the network says. XLA drops whatever no one goes on to read.
 
@@ -65,25 +70,24 @@ def derive(
     """
     lacks_next_value = steps.next_value is None and steps.next_obs is not None
     given = steps.distribution, steps.log_prob, steps.value
-    if refresh or lacks_next_value or any(field is None for field in given):
-        now = _run_network(model, placement, state, steps)
-        missing = {name: x for name, x in now.items() if getattr(steps, name) is None}
-        if steps.log_prob is None and steps.distribution is not None:
-            missing["log_prob"] = steps.distribution.log_prob(now["action"])
-        steps = steps.replace(action=now["action"], **missing)
-    else:
-        steps = steps.replace(action=_as_sampled(steps.action, steps.distribution))
+    if not (refresh or lacks_next_value or any(field is None for field in given)):
+        return steps.replace(action=_as_sampled(steps.action, steps.distribution))
+    now = _run_network(model, placement, state, steps)
+    missing = {name: x for name, x in now.items() if getattr(steps, name) is None}
+    if steps.log_prob is None and steps.distribution is not None:
+        missing["log_prob"] = steps.distribution.log_prob(now["action"])
+    steps = steps.replace(action=now["action"], **missing)
+    return _refreshed(steps, now) if refresh else steps
 
-    if refresh:
-        steps = steps.replace(
-            log_ratio=_only(acting_steps(steps), now["log_prob"] - steps.log_prob)
-        )
-    if refresh and now["value"] is not None:
-        next_value = now["next_value"]
-        if next_value is None:
-            next_value = next_values_within(steps, now["value"], steps.next_value)
-        steps = steps.replace(value=now["value"], next_value=next_value)
-    return steps
+
+def _refreshed(steps: Trajectory, now: dict[str, PyTree]) -> Trajectory:
+    steps = steps.replace(log_ratio=_only(acting_steps(steps), now["log_prob"] - steps.log_prob))
+    value, next_value = now["value"], now["next_value"]
+    if value is None:
+        return steps
+    if next_value is None:
+        next_value = next_values_within(steps, value, steps.next_value)
+    return steps.replace(value=value, next_value=next_value)
 
 
 def with_baseline(state: LearnerState, steps: Trajectory) -> Trajectory:
@@ -177,6 +181,7 @@ def _run_network(
 
 def _resting_log_prob(steps: Trajectory) -> jax.Array:
     """`log_prob`, made to agree with the constant distribution of inactive steps."""
+    # Without one, the scores came from `unroll`, and `harmless` has filled them with ones.
     has_log_prob = hasattr(steps.distribution, "log_prob")
     resting = steps.distribution.log_prob(steps.action) if has_log_prob else 1.0  # type: ignore[union-attr]
     return jnp.where(steps.active, steps.log_prob, resting)

@@ -12,7 +12,7 @@ from rljax._core.records import PyTree, Record
 from rljax._learning.gradient import STEERING_KL
 
 
-class Step(Record):
+class Proposal(Record):
     """A step that the optimiser is about to take.
 
     Attributes:
@@ -37,7 +37,7 @@ class Guard(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def review(self, memory: PyTree, step: Step) -> tuple[PyTree, Step]: ...
+    def review(self, memory: PyTree, step: Proposal) -> tuple[PyTree, Proposal]: ...
 
     def adapted(self, memory: PyTree) -> dict[str, jax.Array]:
         """New values for fields of the algorithm after the update. They are metrics too."""
@@ -58,7 +58,7 @@ def guards_for(algorithm: Algorithm) -> list[Guard]:
 
 
 class SkipNonFinite(Guard):
-    def review(self, memory: None, step: Step) -> tuple[None, Step]:
+    def review(self, memory: None, step: Proposal) -> tuple[None, Proposal]:
         finite = jnp.isfinite(step.metrics["loss"]) & jnp.isfinite(step.metrics["grad_norm"])
         return None, step.replace(allowed=step.allowed & finite, skipped=~finite)
 
@@ -72,7 +72,7 @@ class StopAtKL(Guard):
     def start(self) -> jax.Array:
         return jnp.zeros_like(self.target_kl, bool)
 
-    def review(self, was_stopped: jax.Array, step: Step) -> tuple[jax.Array, Step]:
+    def review(self, was_stopped: jax.Array, step: Proposal) -> tuple[jax.Array, Proposal]:
         stopped = was_stopped | (step.metrics["approx_kl"] > 1.5 * self.target_kl)
         step = step.replace(allowed=step.allowed & ~stopped, skipped=step.skipped & ~was_stopped)
         return stopped, step
@@ -88,7 +88,7 @@ class AdaptRate(Guard):
     def start(self) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray(self.first_rate), jnp.zeros_like(self.first_rate, bool)
 
-    def review(self, memory: PyTree, step: Step) -> tuple[PyTree, Step]:
+    def review(self, memory: PyTree, step: Proposal) -> tuple[PyTree, Proposal]:
         (rate, is_later), kl = memory, step.metrics[STEERING_KL]
         too_far, too_near = kl > 2 * self.desired_kl, (kl > 0) & (kl < self.desired_kl / 2)
         changed = jnp.clip(jnp.where(too_far, rate / 1.5, rate * 1.5), 1e-5, 1e-2)
@@ -103,7 +103,7 @@ class AdaptRate(Guard):
 class ClipNorm(Guard):
     limit: Real
 
-    def review(self, memory: None, step: Step) -> tuple[None, Step]:
+    def review(self, memory: None, step: Proposal) -> tuple[None, Proposal]:
         norm = step.metrics["grad_norm"]
         scale = jnp.where(norm > self.limit, self.limit / jnp.maximum(norm, 1e-30), 1)
         return None, step.replace(

@@ -79,7 +79,10 @@ class Learner:
         self._check_bootstrap(state, trajectory)
         roles = roles_of(type(state))
         program = self._placement.program(
-            type(state), self._update, [Role.WHOLE, roles, TRAJECTORY], (roles, Role.WHOLE)
+            ("update", type(state)),
+            self._update,
+            [Role.WHOLE, roles, TRAJECTORY],
+            (roles, Role.WHOLE),
         )
         return program(as_key(key), self._updater.adopt(state), trajectory)
 

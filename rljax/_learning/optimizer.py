@@ -15,7 +15,7 @@ from rljax._algorithms.options import options_of
 from rljax._algorithms.schedules import is_schedule
 from rljax._core.jaxprs import dependents
 from rljax._core.records import PyTree
-from rljax._learning.guards import Step
+from rljax._learning.guards import Proposal
 from rljax._learning.placement import Placement, unsplit
 
 # Up to this many parameters, fewer operations are worth the copies that one flat vector takes.
@@ -61,7 +61,11 @@ class Optimizer:
         return moments._replace(mu=convert(moments.mu), nu=convert(moments.nu)), rest
 
     def step(
-        self, step: Step, params: PyTree, opt_state: PyTree, loss_at: Callable[[PyTree], jax.Array]
+        self,
+        step: Proposal,
+        params: PyTree,
+        opt_state: PyTree,
+        loss_at: Callable[[PyTree], jax.Array],
     ) -> tuple[PyTree, PyTree]:
         """The parameters and the optimiser's state after `step`."""
         optimizer = optax.with_extra_args_support(self._build(step.learning_rate))

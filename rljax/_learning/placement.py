@@ -134,7 +134,7 @@ class OnMesh(Placement):
 
     def check_simulator(self) -> None:
         count = self.num_copies * self.num_shards
-        parts = self._sharding(Role.ROWS).devices_indices_map((count,)).items()
+        parts: Any = self._sharding(Role.ROWS).devices_indices_map((count,)).items()
         holders = {(index[0].start, device.process_index) for device, index in parts}
         if len(holders) > count:
             raise ValueError(

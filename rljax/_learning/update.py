@@ -14,11 +14,11 @@ from rljax._algorithms.schedules import at_iteration, is_schedule
 from rljax._algorithms.trajectory import Batch, Trajectory
 from rljax._core.masks import explained_variance
 from rljax._core.records import PyTree, Record, replace_unchecked, static, traced_fields
-from rljax._core.trees import select, strong
+from rljax._core.trees import select, with_fixed_dtypes
 from rljax._learning.batching import Batcher, shuffle
 from rljax._learning.estimate import estimate, standardize
 from rljax._learning.gradient import POLICY_METRICS, STEERING_KL, Gradient, Objective
-from rljax._learning.guards import Step, guards_for
+from rljax._learning.guards import Proposal, guards_for
 from rljax._learning.optimizer import Optimizer
 from rljax._learning.placement import Placement, Role
 from rljax._learning.state import LearnerState
@@ -63,12 +63,16 @@ class Updater:
     placement: Placement
 
     def init(self, key: jax.Array, algorithm: Algorithm, obs: PyTree) -> LearnerState:
-        params = self.placement.pin(Role.PARAMS, strong(self.model.network.init(key, obs)))
+        params = self.placement.pin(
+            Role.PARAMS, with_fixed_dtypes(self.model.network.init(key, obs))
+        )
         iteration = jnp.zeros((), jnp.int32)
         rate = at_iteration(algorithm.learning_rate, iteration)
         return LearnerState(
             params=params,
-            opt_state=strong(Optimizer(algorithm, params, self.placement).init(rate, params)),
+            opt_state=with_fixed_dtypes(
+                Optimizer(algorithm, params, self.placement).init(rate, params)
+            ),
             algorithm=algorithm,
             iteration=iteration,
             baseline=options_of(algorithm).baseline.init(obs),
@@ -135,7 +139,7 @@ class Updater:
         ).all()
         end = select(finite, end, start)
         metrics, applied = _summarize(reports, finite)
-        adapted = {}
+        adapted: Metrics = {}
         for guard, memory in zip(guards, end.memories, strict=True):
             adapted |= guard.adapted(memory)
         state = state.replace(
@@ -182,9 +186,9 @@ def _plan(
     return samples, Plan(keys, indices, advantages)
 
 
-def _propose(gradient: Gradient, algorithm: Algorithm) -> Step:
+def _propose(gradient: Gradient, algorithm: Algorithm) -> Proposal:
     wide = jax.tree.map(lambda g: g.astype(jnp.promote_types(g.dtype, "float32")), gradient.grads)
-    return Step(
+    return Proposal(
         grads=gradient.grads,
         metrics=gradient.metrics | {"grad_norm": optax.tree.norm(wide)},
         learning_rate=algorithm.learning_rate,
@@ -200,7 +204,7 @@ def _loss_at(objective: Objective, params: PyTree) -> jax.Array:
     return gradient.metrics["loss"] + optax.tree.vdot(gradient.grads, optax.tree.sub(params, fixed))
 
 
-def _report(gradient: Gradient, step: Step) -> Report:
+def _report(gradient: Gradient, step: Proposal) -> Report:
     names = tuple(name for name in step.metrics if name != STEERING_KL)
     values = [*(step.metrics[name] for name in names), gradient.live, gradient.active]
     dtype = step.metrics["loss"].dtype

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from rljax._core.distributions.base import Distribution, harmless, is_distribution
 from rljax._core.records import PyTree, Record
-from rljax._core.trees import repeat, select, strong, varying
+from rljax._core.trees import repeat, select, varying, with_fixed_dtypes
 from rljax._networks.contract import AnyNetwork, Network, Output, RecurrentNetwork
 
 
@@ -19,9 +19,21 @@ class Steps(Protocol):
     """The fields of a `Trajectory` that running a network along it needs."""
 
     @property
+    def obs(self) -> PyTree: ...
+    @property
+    def next_obs(self) -> PyTree: ...
+    @property
+    def action(self) -> PyTree: ...
+    @property
+    def terminated(self) -> jax.Array: ...
+    @property
+    def truncated(self) -> jax.Array: ...
+    @property
+    def mask(self) -> jax.Array | None: ...
+    @property
+    def active(self) -> jax.Array | None: ...
+    @property
     def initial_carry(self) -> PyTree: ...
-
-    def __getattr__(self, name: str) -> Any: ...
 
 
 class Model(abc.ABC):
@@ -107,7 +119,7 @@ class Scanned(Model):
 
     def first_carry(self) -> PyTree:
         carry = self.network.initial_carry
-        return strong(carry() if callable(carry) else carry)
+        return with_fixed_dtypes(carry() if callable(carry) else carry)
 
     def step(self, params: PyTree, obs: PyTree, carry: PyTree) -> tuple[Output, PyTree]:
         result = self.network.apply(params, obs, carry)
@@ -164,11 +176,11 @@ class Unrolled(Scanned):
             scores = out.distribution.log_prob(action), out.distribution.entropy()
             return out.replace(distribution=scores)
 
-        def run(action: PyTree) -> Output:
+        def run(action: PyTree) -> Any:
             mapped = jax.vmap(sequence, (0, 1, 1, 1, 1), 1)
             return _silenced(mapped(steps.initial_carry, obs, action, ended, live), steps.active)
 
-        out: Any = run(steps.action)
+        out = run(steps.action)
         if is_distribution(out.distribution):
             return out
 

@@ -37,7 +37,9 @@ class HostDriver(Driver[HostCollector]):
     def collect(self, state: TrainState) -> tuple[TrainState, Trajectory]:
         state = self._ready(state)
         weights = self._local(WEIGHTS, state.weights if state.acting is None else state.acting)
-        return self._normalize(state, self._act(*self._start(state), weights, True)[1])
+        key, start = self._start(state)
+        _, rollout = self._act(key, start, weights, keep_next_obs=True)
+        return self._normalize(state, rollout)
 
     @outside_set_mesh()
     def evaluate(

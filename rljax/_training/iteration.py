@@ -1,7 +1,8 @@
 """One iteration, as pure functions of a state: act, normalise, estimate, learn, report."""
 
 import dataclasses
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,14 @@ from rljax._learning.update import Updater
 from rljax._training.state import TrainState
 
 C = TypeVar("C", bound=Collector, covariant=True)
+
+
+class Keys(NamedTuple):
+    """The state's next key, and one each for the rollout and the update of this device."""
+
+    next: jax.Array
+    rollout: jax.Array
+    update: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +108,7 @@ class Iteration(Generic[C]):
 
     def act(self: "Iteration[PureCollector]", state: TrainState) -> Rollout:
         return self.collector.rollout(
-            self._keys(state.key)[1],
+            self._keys(state.key).rollout,
             state.weights,
             state.actors.position,
             at_iteration(state.env_params, state.iteration),
@@ -107,27 +116,28 @@ class Iteration(Generic[C]):
         )
 
     def normalize(self, state: TrainState, rollout: Rollout) -> tuple[TrainState, Trajectory]:
-        """Counts a rollout into the state, and gives its steps as the network saw them."""
+        """Counts a rollout into the state. Gives its steps as the network saw and valued them."""
         raw, axis_name = rollout.steps, self.placement.axis_name
         actors, episodes, episode_step = tally(
             state.actors, state.episodes, rollout, self.collector.agents, axis_name
         )
         acted = state if state.acting is None else state.replace(**vars(state.acting))
+        as_seen = partial(normalizers.normalize_obs, acted.obs_stats)
         steps = raw.replace(
-            obs=normalizers.normalize_obs(acted.obs_stats, raw.obs),
-            next_obs=raw.next_obs
-            if raw.next_obs is None
-            else normalizers.normalize_obs(acted.obs_stats, raw.next_obs),
+            obs=as_seen(raw.obs),
+            next_obs=None if raw.next_obs is None else as_seen(raw.next_obs),
             episode_step=episode_step,
         )
-        return state.replace(
-            key=self._keys(state.key)[0],
+        steps = self._with_values(acted, self.placement.pin(TRAJECTORY, steps), rollout)
+        state = state.replace(
+            key=self._keys(state.key).next,
             actors=self.placement.pin(Role.ROWS, actors),
             episodes=episodes,
             obs_stats=normalizers.update_obs_stats(state.obs_stats, raw, axis_name),
             step_count=state.step_count.add(episodes["num_steps"]),
             acting=None if state.acting is None else state.weights,
-        ), self._with_values(acted, self.placement.pin(TRAJECTORY, steps), rollout.end_value)
+        )
+        return state, steps
 
     def estimate(self, state: TrainState, steps: Trajectory) -> tuple[TrainState, Batch]:
         """Scales the rewards, and finds the advantages."""
@@ -143,27 +153,24 @@ class Iteration(Generic[C]):
         return state, self.updater.estimate(state, steps)
 
     def learn(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        return self.updater.learn(self._keys(state.key)[2], state, batch)
+        return self.updater.learn(self._keys(state.key).update, state, batch)
 
     def report(self, state: TrainState, metrics: Metrics) -> Metrics:
         return state.episodes | metrics
 
-    def _keys(self, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The state's next key, and one each for the rollout and the update of this device."""
+    def _keys(self, key: jax.Array) -> Keys:
         keys = jax.random.split(key, 1 + 2 * self.placement.num_copies)
         own = self.placement.own_rows(keys[1:])
-        return keys[0], own[0], own[1]
+        return Keys(keys[0], own[0], own[1])
 
-    def _with_values(
-        self, acted: TrainState, steps: Trajectory, end_value: jax.Array | None
-    ) -> Trajectory:
+    def _with_values(self, acted: TrainState, steps: Trajectory, rollout: Rollout) -> Trajectory:
         """Fills in what the collector left out of all that the network said."""
         model, placement = self.updater.model, self.placement
-        steps = prepare(model, steps)
+        steps, end_value = prepare(model, steps), rollout.end_value
         if end_value is None:
-            return with_baseline(acted, derive(model, placement, acted, steps, False))
+            return with_baseline(acted, derive(model, placement, acted, steps))
         # The critic need not see each successor, since most are the next step's observation.
-        steps = derive(model, placement, acted, steps.replace(next_value=end_value), False)
+        steps = derive(model, placement, acted, steps.replace(next_value=end_value))
         if steps.value is not None:
             is_end = (steps.terminated | steps.truncated).at[-1].set(True)
             steps = steps.replace(

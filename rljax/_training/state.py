@@ -30,6 +30,7 @@ class TrainState(LearnerState):
             which are one update old. Otherwise `None`.
     """
 
+    # A new field is the same on every device, unless `placement.roles_of` says otherwise.
     obs_stats: PyTree
     reward_stats: RunningStats | None
     key: jax.Array

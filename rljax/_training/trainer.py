@@ -264,7 +264,7 @@ class Trainer:
         rows = state.actors.episode_step.shape
         if rows != (setup.num_envs * self._collector.agents.count,):
             raise ValueError(
-                f"state holds agents of shape {rows}, but the trainer has num_envs={setup.num_envs}"
+                f"state holds {rows} environments × agents, but the trainer has num_envs={setup.num_envs}"
             )
         for name, ours, theirs in [
             ("normalize_obs", self._has_obs_stats, state.obs_stats is not None),
@@ -302,13 +302,14 @@ def _driver_for(env: Env | HostEnv, setup: Setup, updater: Updater) -> Driver[An
 def _env_params(state: HasWeights, given: PyTree = None) -> PyTree:
     """`given`, or else the state's own, with schedules read at the state's iteration."""
     env_params = getattr(state, "env_params", None) if given is None else given
-    return at_iteration(as_env_params(env_params), getattr(state, "iteration", 0))
+    iteration: Any = getattr(state, "iteration", 0)
+    return at_iteration(as_env_params(env_params), iteration)
 
 
 def _like(expected: PyTree, obs: PyTree) -> PyTree:
     """`obs` in the environment's dtypes, since a network reads uint8, and only that, as pixels."""
 
-    def convert(like: jax.ShapeDtypeStruct, entry: Any) -> jax.Array:
+    def convert(like: jax.Array, entry: Any) -> jax.Array:
         x = jnp.asarray(entry)
         check_same_shape(**{"obs": x, "one observation of env": like})
         return x if is_float(x) and not is_float(like) else x.astype(like.dtype)

@@ -1,5 +1,6 @@
 """Finds how many agents an environment has."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -33,5 +34,7 @@ def agent_axis(first_step: Callable[[Shape], TimeStep], obs: PyTree) -> Shape:
         return misfits[0]
     first = errors.pop(())
     for axis, other in errors.items():
-        first.add_note(f"With an action for each of {axis[0]} agents, step raised {other!r}")
+        first.add_note(
+            f"With an action for each of {math.prod(axis)} agents, step raised {other!r}"
+        )
     raise first
