@@ -11,7 +11,7 @@ from rljax._core.conventions import ArrayLike, float_dtype
 from rljax._core.distributions import Distribution
 from rljax._core.distributions.base import harmless
 from rljax._core.records import PyTree, Record
-from rljax._core.trees import is_float, select
+from rljax._core.trees import select
 from rljax._networks.contract import is_action_mask
 
 _FLAGS = ("terminated", "truncated", "mask", "active")
@@ -121,28 +121,6 @@ def checked(trajectory: Trajectory) -> Trajectory:
             include_default_message=False,
         )
     return trajectory
-
-
-def fill_masked(trajectory: Trajectory) -> Trajectory:
-    """Overwrites masked rows with a live one, which any network and loss can take."""
-    mask = trajectory.mask
-    if mask is None:
-        return trajectory
-    first = jnp.unravel_index(jnp.argmax(mask), mask.shape)
-
-    def fill(x: jax.Array) -> jax.Array:
-        row = x[first]
-        row = jnp.where(jnp.isfinite(row), row, 0) if is_float(x) else row
-        return select(mask, x, row[None, None])
-
-    carry = trajectory.initial_carry
-    return jax.tree.map(fill, trajectory.replace(initial_carry=None)).replace(
-        terminated=trajectory.terminated & mask,
-        truncated=trajectory.truncated & mask,
-        mask=mask,
-        # A column with no live step is padding, and so is its carry.
-        initial_carry=select(mask.any(0), carry, jax.tree.map(jnp.zeros_like, carry)),
-    )
 
 
 def fill_inactive(steps: Trajectory) -> Trajectory:

@@ -8,7 +8,7 @@ import jax
 
 import rljax
 from rljax._acting.normalizers import initial_obs_stats
-from rljax._acting.task import trace
+from rljax._acting.task import survey
 from rljax._cli import presets
 from rljax._core.records import PyTree
 from rljax._networks.contract import split_action_mask
@@ -92,7 +92,7 @@ def check_effect(settings: Settings, flags: Settings) -> None:
 
 
 def num_agents(env: Env | HostEnv) -> int:
-    return 1 if isinstance(env, HostEnv) else trace(env).shapes[1].reward.size
+    return 1 if isinstance(env, HostEnv) else survey(env).shapes[1].reward.size
 
 
 def _check_steps(settings: Settings, flags: Settings) -> None:
@@ -153,6 +153,6 @@ def _observation(env: Env | HostEnv) -> tuple[PyTree, int]:
     # Tracing a simulator's step takes seconds, and vectors leave no room for an axis of agents.
     if all(x.ndim < 2 for x in jax.tree.leaves(obs)):
         return obs, 1
-    reward = trace(env).shapes[1].reward
+    reward = survey(env).shapes[1].reward
     own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[reward.ndim :], x.dtype), obs)
     return own, reward.size

@@ -79,7 +79,7 @@ class Learner:
         self._check_bootstrap(state, trajectory)
         roles = roles_of(type(state))
         program = self._placement.program(
-            ("update", type(state)),
+            jax.tree.structure(roles),
             self._update,
             [Role.WHOLE, roles, TRAJECTORY],
             (roles, Role.WHOLE),

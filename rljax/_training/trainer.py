@@ -264,7 +264,8 @@ class Trainer:
         rows = state.actors.episode_step.shape
         if rows != (setup.num_envs * self._collector.agents.count,):
             raise ValueError(
-                f"state holds {rows} environments × agents, but the trainer has num_envs={setup.num_envs}"
+                f"state holds {rows} environments × agents, but the trainer has "
+                f"num_envs={setup.num_envs}"
             )
         for name, ours, theirs in [
             ("normalize_obs", self._has_obs_stats, state.obs_stats is not None),
