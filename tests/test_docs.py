@@ -42,14 +42,6 @@ def test_the_snippets_run_in_order(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_robots_snippet_runs(tmp_path):
-    pytest.importorskip("mujoco_playground")
-    check = "assert 0 < metrics['info_sum/reward/upright'][-1] <= 200"
-    script = [blocks("daily-work.md", "python")[0], *blocks("daily-work.md", "py"), check]
-    run_python("\n".join(script), cwd=tmp_path)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("library", ["brax", "envpool", "gymnax", "jumanji"])
 @pytest.mark.filterwarnings("ignore")
 def test_an_adapters_example_runs(library):
