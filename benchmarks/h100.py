@@ -65,7 +65,12 @@ def shapes_on(where: Any, tree: Any) -> Any:
     """The shapes of `tree`'s arrays, on a device or with a sharding."""
     is_sharding = isinstance(where, jax.sharding.Sharding)
     sharding = where if is_sharding else jax.sharding.SingleDeviceSharding(where)
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+    def shape(x: Any) -> jax.ShapeDtypeStruct:
+        weak = getattr(x, "weak_type", False)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=weak)
+
+    return jax.tree.map(shape, tree)
 
 
 def instructions(compiled: Any) -> Iterator[Instruction]:

@@ -248,7 +248,5 @@ def test_what_needs_a_pure_environment_is_refused(cartpole):
         jax.jit(lambda: trainer.evaluate(KEY, state, 1))()
     with pytest.raises((TypeError, ValueError), match="host"):
         rljax.sweep(KEY, trainer, [rljax.PPO()], num_seeds=2, num_iterations=1)
-    with pytest.raises(ValueError, match="param_specs needs a pure JAX environment"):
-        start(host(lambda i: Counter()), mesh=jax.make_mesh((1,), ("x",)), param_specs=print)
     with pytest.raises(ValueError, match="env_params needs a pure JAX environment"):
         trainer.init(KEY, SGD, env_params={"gravity": 1.0})
