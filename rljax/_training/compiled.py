@@ -26,8 +26,11 @@ class CompiledDriver(Driver[PureCollector]):
         if is_traced(state):
             scan = partial(scan_iterations, self.iteration, num_iterations)
             return program(("scan", num_iterations), scan, [STATE], results)(state)
-        block = partial(block_of_iterations, self.iteration, MAX_BLOCK)
-        compiled = program("run", block, [STATE, Role.WHOLE], results)
+
+        def run(state: TrainState, count: jax.Array) -> tuple[TrainState, Metrics]:
+            return block_of_iterations(self.iteration, MAX_BLOCK, state, count)
+
+        compiled = program("run", run, [STATE, Role.WHOLE], results)
         return run_in_blocks(compiled, MAX_BLOCK, state, num_iterations)
 
     def collect(self, state: TrainState) -> tuple[TrainState, Trajectory]:
@@ -66,8 +69,6 @@ class CompiledDriver(Driver[PureCollector]):
         self, key: jax.Array, weights: Weights, env_params: PyTree, max_steps: int, greedy: bool
     ) -> tuple[Trajectory, PyTree]:
         collector = self.collector
-        needed = max_steps * size_in_bytes(collector.example)
-        memory.check_memory(needed, 1, f"max_steps={max_steps}", "lower it")
 
         def play(key: jax.Array, weights: Weights, env_params: PyTree) -> tuple[Trajectory, PyTree]:
             match = Match(collector.task(env_params), collector.policy, weights, None, greedy, 1)

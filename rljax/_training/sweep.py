@@ -72,8 +72,11 @@ class SweepResult(Record):
             return driver.placement.cached((name, spread), build)
 
         if is_traced(states):
-            scan = partial(scan_iterations, iteration, num_iterations)
-            states, metrics = program(("scan", num_iterations), scan)(states)
+            # A mapped scan of no iterations has empty metrics, which `lax.map` cannot take.
+            scan = partial(scan_iterations, iteration, max(num_iterations, 1))
+            after, metrics = program(("scan", max(num_iterations, 1)), scan)(states)
+            states = after if num_iterations else states
+            metrics = {name: x[..., :num_iterations] for name, x in metrics.items()}
         else:
             capacity = max(1, min(MAX_BLOCK, MAX_ROWS // spread.num_runs))
             block = program("run", partial(block_of_iterations, iteration, capacity))

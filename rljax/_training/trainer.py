@@ -19,7 +19,7 @@ from rljax._core.checks import as_key, check_choice, check_int, check_range, che
 from rljax._core.records import PyTree, replace_unchecked
 from rljax._core.returns.steps import Estimate
 from rljax._core.spaces import check_space
-from rljax._core.trees import is_float, repeat
+from rljax._core.trees import is_float, repeat, size_in_bytes
 from rljax._learning.partitioned import Axes, ParamSpecs, placement_for
 from rljax._learning.placement import TRAJECTORY, Role
 from rljax._learning.update import Updater
@@ -194,6 +194,8 @@ class Trainer:
         """
         key = as_key(key)
         check_int("max_steps", max_steps)
+        needed = max_steps * size_in_bytes(self._collector.example)
+        memory.check_memory(needed, 1, f"max_steps={max_steps}", "lower it")
         return self._driver.record(key, self._weights(state), _env_params(state), max_steps, greedy)
 
     def act(
