@@ -17,8 +17,8 @@ from rljax._networks.contract import (
     split_action_mask,
 )
 from rljax._networks.heads import PolicyHead
-from rljax._networks.layers import dense, initialize, layer
-from rljax._networks.model import model_of
+from rljax._networks.layers import dense, gru_cell, initialize, layer
+from rljax._networks.model import Stages, model_of
 from rljax._networks.torso import Torso
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -187,7 +187,7 @@ def actor_of(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _ActorCritic:
+class _ActorCritic(Stages):
     """A built-in network's `apply`. A side is one torso: the actor's, the critic's or shared."""
 
     torso: Torso
@@ -214,13 +214,21 @@ class _ActorCritic:
         return initialize(key, plan)
 
     def __call__(self, params: PyTree, obs: PyTree, carry: PyTree = None) -> tuple[Any, ...]:
-        sides, recurrent = self._sides(), bool(self.torso.carry_size)
-        x = {
-            side: self.torso.apply(
-                params[side], self._seen_by(side, obs), carry[side] if recurrent else None
-            )
-            for side in sides
-        }
+        x = self.encode(params, obs)
+        if not self.torso.carry_size:
+            return self.decode(params, obs, x)
+        x = self.remember(params, x, carry)
+        return *self.decode(params, obs, x), x
+
+    def encode(self, params: PyTree, obs: PyTree) -> PyTree:
+        sides = self._sides()
+        return {side: self.torso.apply(params[side], self._seen_by(side, obs)) for side in sides}
+
+    def remember(self, params: PyTree, x: PyTree, carry: PyTree) -> PyTree:
+        return {side: gru_cell(params[side]["gru"]["carry"], x[side], carry[side]) for side in x}
+
+    def decode(self, params: PyTree, obs: PyTree, x: PyTree) -> tuple[Any, ...]:
+        sides = self._sides()
         policy = self.head.apply(params["actor"]["heads"], x[sides[0]], split_action_mask(obs)[1])
         value = None
         if self.critic:
@@ -228,7 +236,7 @@ class _ActorCritic:
             # A tanh would give an infinite final observation a finite value, to be trained towards.
             for entry in jax.tree.leaves(self._seen_by(sides[-1], obs)):
                 value = jnp.where(jnp.isfinite(entry).all(), value, jnp.nan)
-        return (policy, value, x) if recurrent else (policy, value)
+        return policy, value
 
     def _sides(self) -> tuple[str, ...]:
         """The first feeds the policy, and the last the value."""

@@ -4,14 +4,14 @@ import abc
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
 
 from rljax._core.distributions.base import Distribution, harmless, is_distribution
 from rljax._core.records import PyTree, Record
-from rljax._core.trees import repeat, select, varying, with_fixed_dtypes
+from rljax._core.trees import merge_axes, repeat, select, split_axis, varying, with_fixed_dtypes
 from rljax._networks.contract import AnyNetwork, Network, Output, RecurrentNetwork
 
 
@@ -87,7 +87,9 @@ def model_of(network: AnyNetwork) -> Model:
     if isinstance(network, Network):
         return FeedForward(network)
     if isinstance(network, RecurrentNetwork):
-        return Scanned(network) if network.unroll is None else Unrolled(network)
+        if network.unroll is not None:
+            return Unrolled(network)
+        return Staged(network) if isinstance(network.apply, Stages) else Scanned(network)
     raise TypeError(
         "network must be an rljax.Network or rljax.RecurrentNetwork, such as "
         f"rljax.mlp(env.action_space), got {network!r}"
@@ -144,14 +146,56 @@ class Scanned(Model):
             return select(live, self.reset_carry(after, ended), carry), keep(out, after, next_obs)
 
         inputs = obs, steps.next_obs, *_ends_and_live(steps)
-        carry = steps.initial_carry
-        if carry is None:
-            carry = repeat(self._fresh_carry(steps.terminated), steps.terminated.shape[1])
-        return jax.lax.scan(step, carry, inputs)[1]
+        return jax.lax.scan(step, self._start(steps), inputs)[1]
+
+    def _start(self, steps: Steps) -> PyTree:
+        if steps.initial_carry is not None:
+            return steps.initial_carry
+        return repeat(self._fresh_carry(steps.terminated), steps.terminated.shape[1])
 
     def _fresh_carry(self, like: jax.Array) -> PyTree:
         """`first_carry`, from which a scan over `like` can start inside a `shard_map` too."""
         return varying(self.first_carry(), tuple(jax.typeof(like).manual_axis_type.varying))
+
+
+class Stages(abc.ABC):
+    """A recurrent `apply` in three parts, each for one observation."""
+
+    @abc.abstractmethod
+    def encode(self, params: PyTree, obs: PyTree) -> PyTree:
+        """All that needs no carry."""
+
+    @abc.abstractmethod
+    def remember(self, params: PyTree, x: PyTree, carry: PyTree) -> PyTree:
+        """The next carry, from what `encode` gave."""
+
+    @abc.abstractmethod
+    def decode(self, params: PyTree, obs: PyTree, x: PyTree) -> tuple[Any, ...]:
+        """The distribution and the value, from the next carry."""
+
+
+class Staged(Scanned):
+    """Scans only the memory. The other stages take all steps at once, in far fewer kernels."""
+
+    def outputs(self, params: PyTree, obs: PyTree, steps: Steps) -> Output:
+        stages, shape = cast(Stages, self.network.apply), steps.terminated.shape
+
+        def step(carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+            x, ended, live = inputs
+            after = jax.vmap(partial(stages.remember, params))(x, carry)
+            return select(live, self.reset_carry(after, ended), carry), after
+
+        def at_once(stage: Callable[..., PyTree], *inputs: PyTree) -> PyTree:
+            # With `B` before `T`, a batch that is split over devices stays where it is.
+            rows = merge_axes(jax.tree.map(lambda x: x.swapaxes(0, 1), inputs))
+            results = split_axis(jax.vmap(partial(stage, params))(*rows), shape[::-1])
+            return jax.tree.map(lambda x: x.swapaxes(0, 1), results)
+
+        inputs = at_once(stages.encode, obs), *_ends_and_live(steps)
+        carries = jax.lax.scan(step, self._start(steps), inputs)[1]
+        distribution, value = at_once(stages.decode, obs, carries)
+        value = _as_value("apply", value, shape)
+        return _silenced(Output(distribution=distribution, value=value, extras=None), steps.active)
 
 
 class Unrolled(Scanned):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax._core.records import PyTree
-from rljax._networks.layers import as_features, convolve, dense, gru_cell, layer
+from rljax._networks.layers import as_features, convolve, dense, layer
 
 Convolutions = tuple[tuple[int, int, int], ...]
 
@@ -59,8 +59,8 @@ class Torso:
             plan["gru"] = {name: layer(n, 3 * size, gain=1.0) for name, n in sources.items()}
         return plan, self.carry_size or widths[-1]
 
-    def apply(self, params: PyTree, obs: PyTree, carry: Any) -> jax.Array:
-        """Returns the features, which with a GRU are also the next carry."""
+    def apply(self, params: PyTree, obs: PyTree) -> jax.Array:
+        """All that needs no carry: the features, or with a GRU what `gru_cell` takes."""
         images, vectors = self._split(obs)
         for image, stack in zip(images, params.get("convolutions", ()), strict=True):
             for weights, (_, _, stride) in zip(stack, self._convolutions(image), strict=True):
@@ -69,7 +69,7 @@ class Torso:
         x = jnp.concatenate(vectors)
         for weights in params["dense"]:
             x = self.activation(dense(weights, x))
-        return gru_cell(params["gru"], x, carry.astype(x.dtype)) if self.carry_size else x
+        return dense(params["gru"]["input"], x) if self.carry_size else x
 
     def _split(self, obs: PyTree) -> tuple[list[jax.Array], list[jax.Array]]:
         entries = [as_features(x, self.dtype) for x in jax.tree.leaves(obs)]

@@ -1,5 +1,7 @@
 """Each arrangement of a rollout against the plain one, gradients included."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,8 @@ import rljax
 from rljax._acting import pure
 from rljax._acting.on_demand import everywhere, on_demand
 from rljax._core.trees import varying
-from tests.support import assert_close
+from tests.learning.linear import OBS, ONE_STEP, random_trajectory, spoil
+from tests.support import assert_close, distance
 from tests.training.toys import KEY, Clock, Guess, cartpole
 
 
@@ -87,3 +90,14 @@ def test_a_whole_run_works_inside_a_users_checked_shard_map():
     mesh, spec = jax.sharding.Mesh(np.array(jax.devices()), ("run",)), jax.P("run")
     mapped = jax.shard_map(train, mesh=mesh, in_specs=spec, out_specs=spec)
     assert jax.eval_shape(mapped, jax.random.split(KEY, 4)).shape == (4,)
+
+
+def test_a_staged_gru_takes_the_step_of_the_scanned_one():
+    staged = rljax.gru(rljax.Discrete(4), carry_size=3, hidden_sizes=(2,))
+    scanned = dataclasses.replace(staged, apply=lambda *arguments: staged.apply(*arguments))
+    steps = spoil(random_trajectory(), np.random.default_rng(0).random((6, 4)) < 0.8)
+    ppo = rljax.PPO(**ONE_STEP)
+    state = rljax.Learner(staged).init(KEY, ppo, OBS)
+    ours, plain = (rljax.Learner(n).update(KEY, state, steps) for n in (staged, scanned))
+    assert_close(ours, plain)
+    assert distance(ours[0].params, state.params) > 0.01

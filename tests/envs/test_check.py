@@ -134,7 +134,7 @@ def test_several_agents_pass():
     [
         ({"reward": jnp.sum}, r"reward must have shape \(3,\), as the actions do, got \(\)"),
         ({"reward": lambda r: r[:, None]}, r"reward must have shape \(3,\).* got \(3, 1\)"),
-        ({"reward": lambda r: r[:2]}, r"got \(2,\)\. .*every leaf of obs must start with"),
+        ({"reward": lambda r: r[:2]}, r"reward must have shape \(3,\).* got \(2,\)"),
         ({"x": jnp.ones((4, 3))}, r"obs\['x'\] has shape \(4, 3\)"),
         ({"active": jnp.ones((3, 1), bool)}, r"\['active'\] must have shape \(3,\)"),
         ({"active": jnp.ones(3, bool)}, "allows no action"),
