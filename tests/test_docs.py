@@ -17,7 +17,6 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 PAGES |= {f"api/{path.name}": path for path in sorted(ROOT.glob("docs/api/*.md"))}
 NEEDS = {"environments.md": ["gymnax", "brax", "jumanji"], "networks.md": ["flax.nnx", "equinox"]}
 NEEDS["daily-work.md"] = ["optuna", "flatbuffers"]
-SLOW = [*NEEDS, "agents.md", "algorithms.md", "sweeps.md"]
 
 
 def blocks(page, language):
@@ -27,7 +26,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW))
+        pytest.param(page, marks=[pytest.mark.slow] * (page != "README.md"))
         for page in PAGES
         if blocks(page, "python") and page != "command-line.md"
     ],

@@ -188,6 +188,7 @@ def assert_new_episodes(steps):
     assert abs(steps.obs[0]).max() <= 0.05
 
 
+@pytest.mark.slow
 def test_cartpole_is_learnt(cartpole):
     trainer, state = cartpole
     state, metrics = trainer.run(state, 60)

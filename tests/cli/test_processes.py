@@ -92,6 +92,7 @@ def test_a_second_run_starts_from_the_persistent_cache(start, cache):
     assert any("cache hit" in line and key in line for line in log.splitlines())
 
 
+@pytest.mark.slow
 def test_a_torn_or_unwritable_cache_does_no_harm(start, tmp_path):
     script = (
         "import jax; from rljax._cli.cache import persistent_cache\n"
@@ -129,6 +130,7 @@ def test_a_signal_saves_and_frees_the_folder(start, refused, assert_resumes, num
     assert_resumes(folder)
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_compilation_exits_cleanly(start):
     argv = *TRAIN, "--hidden-sizes", 7, "--out", "run"
     process = start("-c", INTERRUPTIBLE, *argv, JAX_LOG_COMPILES="1")
@@ -200,6 +202,7 @@ def test_a_killed_sweep_resumes_bit_for_bit(start):
         assert Path("killed", name).read_bytes() == Path("unbroken", name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_survives_being_killed_again_and_again(start, assert_resumes):
     folder = Path("run")
     argv = *TRAIN, *ENDLESS, "--checkpoint-seconds", 0, "--out", folder
@@ -216,6 +219,7 @@ def test_a_run_survives_being_killed_again_and_again(start, assert_resumes):
 @pytest.mark.parametrize(
     ("limit", "name"), [(2_000, "checkpoint.safetensors"), (30_000, "metrics.csv")]
 )
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_run_resumes(start, assert_resumes, limit, name):
     argv = *TRAIN, *ENDLESS, "--checkpoint-seconds", 0, "--out", "run"
     _, err = wait(start("-c", LIMITED, limit, *argv), 1)

@@ -94,6 +94,7 @@ def test_a_new_learning_rate_is_honoured_and_kept(cli, finished, run):
         np.testing.assert_array_equal(after[name], before[name])
 
 
+@pytest.mark.slow
 def test_a_new_number_of_epochs_is_honoured(cli, run):
     cli("train", "--resume", run, "--steps", STEPS + BATCH, "--num-epochs", 1)
     (count,) = (x for name, x in tensors(run).items() if name.endswith("0/count"))

@@ -115,6 +115,7 @@ def results(folder):
     return {name: contents(folder)[name] for name in names}
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_keeps_its_ranking_and_resumes(
     cli, refused, undrawn, tmp_path, monkeypatch
 ):

@@ -93,6 +93,7 @@ def test_without_matplotlib_only_the_picture_is_missing(cli, refused, monkeypatc
     refused("pip install matplotlib", "plot", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_long_run_holds_constant_memory(cli, finished, no_pictures, monkeypatch):
     chunks, sizes, append = iter(range(1, 1000)), [], tables.append
 

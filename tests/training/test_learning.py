@@ -14,6 +14,7 @@ def train(env, network, algorithm, num_iterations, **settings):
     return trainer, state, metrics
 
 
+@pytest.mark.slow
 def test_ppo_nears_the_hybrid_optimum_with_no_illegal_action():
     env = rljax.envs.make("Hybrid-v0")
     ppo = rljax.PPO(learning_rate=rljax.anneal(5e-3, 5e-4, 150), gamma=0.5)
@@ -24,6 +25,7 @@ def test_ppo_nears_the_hybrid_optimum_with_no_illegal_action():
     assert episodes["episode_return"].mean() > 0.9 * 35 / 6
 
 
+@pytest.mark.slow
 def test_gru_recalls_what_mlp_cannot():
     env, ppo = Guess(delay=4), rljax.PPO(learning_rate=1e-2)
     forgetful = train(env, rljax.mlp(env.action_space, hidden_sizes=(16,)), ppo, 30)
@@ -38,6 +40,7 @@ def test_gru_recalls_what_mlp_cannot():
         assert action == coin
 
 
+@pytest.mark.slow
 def test_cnn_tells_two_pictures_apart():
     def show(coin):
         bar = jnp.zeros((6, 6), jnp.uint8).at[2].set(255)
@@ -49,6 +52,7 @@ def test_cnn_tells_two_pictures_apart():
 
 
 @pytest.mark.parametrize("continuous", ["normal", "tanh", "beta"])
+@pytest.mark.slow
 def test_pendulum_is_swung_up(continuous):
     env = rljax.envs.make("Pendulum-v1")
     ppo = rljax.PPO(learning_rate=rljax.anneal(3e-3, 0, 120), gamma=0.92, num_minibatches=8)

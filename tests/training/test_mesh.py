@@ -77,6 +77,7 @@ def test_a_run_is_saved_and_goes_on_without_compiling(sharded, tmp_path):
 
 
 @pytest.mark.parametrize("build", [rljax.mlp, rljax.gru])
+@pytest.mark.slow
 def test_cartpole_is_learnt(build):
     options = dict(carry_size=16, hidden_sizes=(16,)) if build is rljax.gru else {}
     settings = SETTINGS | dict(num_envs=16, rollout_length=32, mesh=MESHES["explicit"]())
@@ -150,9 +151,8 @@ def test_a_sweep_on_a_mesh_works_inside_set_mesh(lone_runs):
     assert "all-gather" not in program.as_text()
 
 
-@pytest.mark.parametrize(
-    "checks", ["split_steps collectives", pytest.param("more_split_steps", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("checks", ["split_steps collectives", "more_split_steps"])
+@pytest.mark.slow
 def test_eight_devices(checks):
     command = [sys.executable, "-m", "tests.training.eight_devices", *checks.split()]
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}

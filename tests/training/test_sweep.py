@@ -158,6 +158,7 @@ for seed in range(20):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.slow
 def test_twenty_sweeps_of_an_orthogonal_network_do_not_hang(devices, monkeypatch):
     # The deadlock needs a pool of threads, and a process of its own has a timeout that works.
     monkeypatch.setenv("PJRT_NPROC", "2")
