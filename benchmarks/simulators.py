@@ -1,9 +1,10 @@
-"""The speed of training with several agents, in CPU seconds on one thread.
+"""The speed of training on costly tasks and with several agents, in CPU seconds on one thread.
 
-    python benchmarks/simulators.py spread|agents
+    python benchmarks/simulators.py spread|craftax|agents
 
-spread  JaxMARL's simple spread, beside a plain IPPO script with the same settings
-agents  time, memory and compilation with 3 and with 30 agents
+spread   JaxMARL's simple spread, beside a plain IPPO script with the same settings
+craftax  Craftax-Classic, beside a plain PPO script with optimistic resets
+agents   time, memory and compilation with 3 and with 30 agents
 
 The contenders take turns in one process. Each figure is a median, with the least and the greatest.
 """
@@ -81,6 +82,30 @@ def simple_spread(envs: int = 16) -> None:
     race("jaxmarl:MPE_simple_spread_v3", reset, step, (envs, 128, 20))
 
 
+def craftax(envs: int = 64, envs_per_world: int = 16) -> None:
+    """The baseline builds a few new worlds at every step, and ended episodes share them."""
+    from craftax.craftax_env import make_craftax_env_from_name
+
+    name = "Craftax-Classic-Symbolic-v1"
+    task = make_craftax_env_from_name(name, auto_reset=False)
+
+    def reset(key: jax.Array, count: int = envs) -> Any:
+        return jax.vmap(task.reset, (0, None))(jax.random.split(key, count), task.default_params)
+
+    def step(key: jax.Array, state: Any, action: jax.Array) -> Any:
+        keys, count = jax.random.split(key, envs + 1), envs // envs_per_world
+        stepped = jax.vmap(task.step, (0, 0, 0, None))(keys[1:], state, action, task.default_params)
+        obs, state, reward, done, _ = stepped
+        world = jnp.cumsum(done) % count
+
+        def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jax.vmap(jax.lax.select)(done, new[world].astype(old.dtype), old)
+
+        return *jax.tree.map(choose, reset(keys[0], count), (obs, state)), reward, done
+
+    race(f"craftax:{name}", reset, step, (envs, 64, 3))
+
+
 class Pendulums:
     """A pendulum for each agent, so that the task's own work is in proportion to their number."""
 
@@ -114,7 +139,7 @@ def agents() -> None:
 
 
 def main() -> None:
-    parts = dict(spread=simple_spread, agents=agents)
+    parts = dict(spread=simple_spread, craftax=craftax, agents=agents)
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

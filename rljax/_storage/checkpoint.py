@@ -10,7 +10,7 @@ import numpy as np
 from rljax._core.records import PyTree
 from rljax._core.trees import is_key
 from rljax._learning.state import LearnerState
-from rljax._storage import files, leaves, migrations, moments, processes, tensorfile
+from rljax._storage import files, joints, leaves, migrations, moments, processes, tensorfile
 from rljax._storage.files import PathLike
 from rljax._storage.leaves import Stored
 from rljax._storage.tensorfile import Reader, Spec, Unreadable
@@ -170,6 +170,7 @@ def _restore(
     stored = {name: Stored(spec.kind, partial(reader.read, name)) for name, spec in specs.items()}
     stored = _upgraded(moments.convert(stored, specs, wanted, like), reader.version, wanted)
     try:
+        stored = joints.stack_parts(stored, like) if reader.version == 1 else stored
         _check_names(stored, wanted)
         return {name: leaves.to_leaf(name, stored[name], x) for name, x in wanted.items()}
     except Unreadable:
