@@ -51,6 +51,12 @@ def learner():
     return learner, learner.init(jax.random.key(0), ppo, np.zeros(3, np.float32)), trajectory
 
 
+def joint(offset=0.0):
+    """Enough equal parts that they are now held as one stack, and one part of another kind."""
+    parts = [rljax.Categorical(np.float32([offset, i, -i])) for i in range(9)]
+    return {"behaviour": rljax.Joint([*parts, rljax.Normal(np.float32([offset]), 0.5)])}
+
+
 def returns(trainer, state):
     return trainer.evaluate(jax.random.key(KEY), state, 8)["episode_return"].tolist()
 
@@ -73,6 +79,7 @@ def write():
         state, _ = ours.update(key, state, trajectory)
     rljax.save(FOLDER / "learner.safetensors", state)
     expected["learner"] = flat(ours.update(key, state, trajectory)[0].params)
+    rljax.save(FOLDER / "joint.safetensors", joint())
     (FOLDER / "expected.json").write_text(json.dumps(expected) + "\n")
     for name, flags in RUNS.items():
         assert _cli.main(["train", *flags, *SMALL, "--out", str(FOLDER / name)]) == 0

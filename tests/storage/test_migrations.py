@@ -2,6 +2,7 @@
 
 import json
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -75,6 +76,12 @@ def test_a_sweep_loads_into_one_of_no_iterations(trainer):
     assert np.isnan(result.metrics["info_sum/illegal_actions"]).all()
     returns = released.returns(trainer, result.member(1, 1))
     assert returns == pytest.approx(EXPECTED["sweep"], abs=1e-4)
+
+
+@pytest.mark.parametrize("only", [None, "behaviour"])
+def test_a_joint_whose_parts_were_stored_apart(only):
+    loaded = rljax.load(FOLDER / "joint.safetensors", like=released.joint(7.0), only=only)
+    chex.assert_trees_all_equal(loaded, released.joint())
 
 
 @pytest.mark.slow
