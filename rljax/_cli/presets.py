@@ -65,12 +65,12 @@ _GAME: Settings = {
     "normalize_rewards": False,
 }
 
+# With scaled rewards, the policy on simple spread loses its entropy early and ends far lower.
+_TEAM: Settings = {"steps": 2_000_000, "anneal_steps": 2_000_000, "normalize_rewards": False}
+
 BY_LIBRARY: dict[str, dict[str, Settings]] = {
     "pgx": {"ppo": _GAME, "vpg": _GAME},
-    "jaxmarl": {
-        "ppo": {"steps": 2_000_000, "anneal_steps": 2_000_000},
-        "vpg": {"steps": 2_000_000, "anneal_steps": 2_000_000},
-    },
+    "jaxmarl": {"ppo": _TEAM, "vpg": _TEAM},
 }
 
 BY_ENV: dict[str, dict[str, Settings]] = {
