@@ -115,9 +115,9 @@ class Objective:
         terms = []
         for name, x in per_step.items():
             mask = acting if name in POLICY_METRICS else part.mask
-            terms.append(live_only(jnp.broadcast_to(x, part.reward.shape), mask).ravel())
+            terms.append(live_only(jnp.broadcast_to(x, part.reward.shape), mask))
         # Stacked, the metrics take one reduction and not one each.
-        sums = dict(zip(per_step, jnp.stack(terms).sum(1), strict=True))
+        sums = dict(zip(per_step, jax.vmap(jnp.sum)(jnp.stack(terms)), strict=True))
         if part.mask is not None:
             # With no live step to copy, the filler may be such that the gradient is NaN.
             grads = jax.tree.map(lambda g: jnp.where(live > 0, g, 0), grads)

@@ -76,13 +76,14 @@ def test_a_masked_jumanji_task_is_learnt():
 def test_a_costly_reset_runs_only_where_an_episode_ended(monkeypatch):
     calls, recompute = [], pure.on_demand
 
-    def counting(reset, *arguments):
+    def counting(function, *arguments, **options):
         # Counting inside the environment would itself make the reset look costly.
         def counted(key):
             jax.debug.callback(calls.append, jax.random.key_data(key))
-            return reset(key)
+            return function(key)
 
-        return recompute(counted, *arguments)
+        is_reset = function.__name__ == "reset"
+        return recompute(counted if is_reset else function, *arguments, **options)
 
     monkeypatch.setattr(pure, "on_demand", counting)
     trainer, state = start(
