@@ -76,11 +76,12 @@ def curves(
     ax.spines[["top", "right"]].set_visible(False)
     if labels is not None:
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        # The texts are set afterwards, since Matplotlib before 3.10 drops one that starts with "_".
         legend = ax.legend(
-            lines, map(str, labels), frameon=False, fontsize="small", **(place if i > 3 else {})
+            lines, [""] * len(lines), frameon=False, fontsize="small", **(place if i > 3 else {})
         )
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set(text=str(label), parse_math=False)
     return ax
 
 
