@@ -2,6 +2,7 @@
 
 Both sides take Playground's settings for the task, with the batch cut down for a CPU and with
 separate 64-64 networks. The return is the mean of 32 greedy episodes, and at most 1,000.
+Playground's reward scale of 10 suits its 60M steps, so Brax also runs with a smaller one.
 The CPU seconds are a run's on one thread, with its compilation and its evaluation.
 """
 
@@ -48,7 +49,7 @@ def replicated(tree: object, devices: list[jax.Device]) -> object:
     return jax.device_put(jax.tree.map(lambda x: jnp.stack([x] * len(devices)), tree), sharding)
 
 
-def with_brax(seed: int, iterations: int) -> float:
+def with_brax(seed: int, iterations: int, reward_scaling: float) -> float:
     # Brax 0.14 calls this function, which JAX has removed.
     jax.device_put_replicated = replicated
     *_, metrics = train.train(
@@ -72,7 +73,7 @@ def with_brax(seed: int, iterations: int) -> float:
         clipping_epsilon=CLIP,
         entropy_cost=ENTROPY,
         normalize_observations=True,
-        reward_scaling=10.0,
+        reward_scaling=reward_scaling,
         num_evals=1,
         num_eval_envs=EPISODES,
         deterministic_eval=True,
@@ -86,8 +87,12 @@ def main() -> None:
     iterations = int(parser.parse_args().steps) // (ENVS * LENGTH)
     rljax.configure_cpu(1)
     print("| seed | contender | return | CPU seconds |\n| ---: | --- | ---: | ---: |")
+    contenders = {"rljax": with_rljax} | {
+        f"Brax, rewards × {scale}": functools.partial(with_brax, reward_scaling=scale)
+        for scale in (10, 0.1)
+    }
     for seed in range(3):
-        for name, run in {"rljax": with_rljax, "Brax": with_brax}.items():
+        for name, run in contenders.items():
             jax.clear_caches()
             start = time.process_time()
             score = run(seed, iterations)

@@ -88,7 +88,7 @@ BREAKS = {
         ("small gradients are scaled up", "norm > self.limit, self", "norm > 0, self"),
         ("a NaN gradient is applied", 'jnp.isfinite(step.metrics["grad_norm"])', "True"),
     ],
-    ("_learning/gradient.py", "learning/test_learner.py -k reset_row"): [
+    ("_learning/gradient.py", "learning/test_learner.py -k 'reset_row or masked_rows'"): [
         ("masked steps dilute the gradient", "self.minibatch.reward.size / live", "live / live"),
         (
             "masked steps are learnt from",
@@ -107,7 +107,18 @@ BREAKS = {
         ("an injected rate goes stale", 'fresh if ".hyperparams" in name else old', "old"),
     ],
     ("_networks/model.py", "learning/test_learner.py -k recurrent_carry"): [
-        ("a replayed carry outlives its episode", "self.reset_carry(after, ended)", "after"),
+        (
+            "a replayed carry outlives its episode",
+            "self.reset_carry(after, ended), carry), keep",
+            "after, carry), keep",
+        ),
+    ],
+    ("_networks/model.py", "acting/test_fast_forms.py -k staged_gru"): [
+        (
+            "a staged carry outlives its episode",
+            "self.reset_carry(after, ended), carry), after",
+            "after, carry), after",
+        ),
     ],
     ("_acting/pure.py", "training/test_trainer.py -k final_observation_and"): [
         (

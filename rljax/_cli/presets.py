@@ -60,7 +60,7 @@ BY_ACTIONS: dict[str, dict[str, Settings]] = {
 _GAME: Settings = {
     "network": "mlp",
     "learning_rate": 3e-3,
-    "entropy_coef": 0.1,
+    "entropy_coef": 0.3,
     "normalize_obs": False,
     "normalize_rewards": False,
 }

@@ -171,6 +171,7 @@ def test_an_interrupted_rollout_leaves_the_state_usable():
     Fragile.broken = True
     with pytest.raises(KeyboardInterrupt):
         trainer.collect(state)
+    Fragile.broken = False
     steps = trainer.collect(state)[1]
     assert steps.obs[:, 0, 0].tolist() == steps.episode_step[:, 0].tolist() == [0, 1]
     assert steps.next_obs[:, 0, 0].tolist() == [1, 2]

@@ -175,6 +175,12 @@ def test_masked_rows_are_quiet_and_an_empty_mask_changes_nothing():
     assert not any(metrics.values())
 
 
+def test_masked_rows_add_nothing_to_the_entropy_bonus_or_the_value_loss():
+    steps, ppo = random_trajectory(), rljax.PPO(entropy_coef=0.5, **ONE_STEP)
+    padded = steps.replace(mask=np.broadcast_to(np.arange(4) < 2, (6, 4)))
+    assert_close(update(ppo, padded), update(ppo, jax.tree.map(lambda x: x[:, :2], steps)))
+
+
 def test_terminated_episodes_need_no_successor_but_cut_ones_do():
     ends = np.zeros((6, 4), bool)
     ends[[2, 5]] = True
