@@ -53,11 +53,11 @@ def test_episodes_are_logged_whole_unscaled_and_held_until_the_next():
     trainer = rljax.Trainer(
         Clock(5), linear(), num_envs=3, rollout_length=2, normalize_rewards=True
     )
-    state, metrics = trainer.run(trainer.init(KEY, PPO), 5)
-    assert metrics["num_episodes"].tolist() == [0, 0, 3, 0, 3]
+    state, metrics = trainer.run(trainer.init(KEY, PPO), 8)
+    assert metrics["num_episodes"].tolist() == [0, 0, 3, 0, 3, 0, 0, 3]
     for name in ("episode_return", "episode_length", "info/steps"):
-        assert metrics[name].tolist() == [0, 0, 5, 5, 5]
-    assert state.steps == metrics["num_steps"].sum() == 30
+        assert metrics[name].tolist() == [0, 0, 5, 5, 5, 5, 5, 5]
+    assert state.steps == metrics["num_steps"].sum() == 48
     learnt = "policy_loss value_loss entropy approx_kl clip_fraction explained_variance grad_norm"
     assert metrics.keys() > {*learnt.split(), "skipped_updates"}
 
