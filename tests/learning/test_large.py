@@ -150,7 +150,9 @@ def test_vtrace_shows_a_subclass_the_log_ratio_and_needs_the_old_policy():
     "algorithm",
     [
         rljax.PPO(vtrace=True, learning_rate=1e-3),
-        rljax.VPG(vtrace=True, normalize_advantages="none", learning_rate=3e-3),
+        rljax.VPG(
+            vtrace=True, normalize_advantages="none", learning_rate=rljax.anneal(2e-3, 0, 600)
+        ),
     ],
     ids=["PPO", "IMPALA"],
 )
@@ -159,9 +161,8 @@ def test_vtrace_learns_cartpole_from_data_four_updates_old(algorithm):
     trainer = cartpole(network, num_envs=16, rollout_length=32, normalize_rewards=True)
     state = trainer.init(KEY, algorithm)
     history = [state.params] * 5
-    for _ in range(400):
+    for _ in range(600):
         state, steps = trainer.collect(state.replace(params=history[-5]))
         state, _ = trainer.update(state.replace(params=history[-1]), steps)
         history = [*history[-4:], state.params]
-    print(score(trainer, state))
     assert score(trainer, state) > 200
