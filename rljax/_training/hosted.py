@@ -18,7 +18,7 @@ from rljax._core.trees import size_in_bytes
 from rljax._learning.compiler import is_compiling
 from rljax._learning.placement import TRAJECTORY, Role, outside_set_mesh
 from rljax._training.driver import STATE, WEIGHTS, Driver
-from rljax._training.state import TrainState
+from rljax._training.state import TrainState, weights_of
 
 ROLLOUT = label_fields(Rollout, Role.ROWS, steps=TRAJECTORY, end_value=Role.COLUMNS)
 
@@ -36,7 +36,7 @@ class HostDriver(Driver[HostCollector]):
     @outside_set_mesh()
     def collect(self, state: TrainState) -> tuple[TrainState, Trajectory]:
         state = self._ready(state)
-        weights = self._local(WEIGHTS, state.weights if state.acting is None else state.acting)
+        weights = self._local(WEIGHTS, weights_of(state) if state.acting is None else state.acting)
         key, start = self._start(state)
         _, rollout = self._act(key, start, weights, keep_next_obs=True)
         return self._normalize(state, rollout)
@@ -65,7 +65,7 @@ class HostDriver(Driver[HostCollector]):
     def _iterate(self, state: TrainState, count: int) -> tuple[TrainState, list[Metrics]]:
         rows = []
         for _ in range(count):
-            weights = self._local(WEIGHTS, state.weights)
+            weights = self._local(WEIGHTS, weights_of(state))
             _, rollout = self._act(*self._start(state), weights, self._needs_next_obs(state))
             state, metrics = self._learn(state, rollout)
             rows.append(metrics)

@@ -20,7 +20,7 @@ from rljax._core.trees import repeat
 from rljax._learning.estimate import derive, prepare, with_baseline
 from rljax._learning.placement import TRAJECTORY, Placement, Role
 from rljax._learning.update import Updater
-from rljax._training.state import TrainState
+from rljax._training.state import TrainState, weights_of
 
 C = TypeVar("C", bound=Collector, covariant=True)
 
@@ -104,12 +104,12 @@ class Iteration(Generic[C]):
             step_count=Counter.zero(),
             env_params=env_params,
         )
-        return state.replace(acting=state.weights) if setup.overlap else state
+        return state.replace(acting=weights_of(state)) if setup.overlap else state
 
     def act(self: "Iteration[PureCollector]", state: TrainState) -> Rollout:
         return self.collector.rollout(
             self._keys(state.key).rollout,
-            state.weights,
+            weights_of(state),
             state.actors.position,
             at_iteration(state.env_params, state.iteration),
             self.setup.rollout_length,
@@ -135,7 +135,7 @@ class Iteration(Generic[C]):
             episodes=episodes,
             obs_stats=normalizers.update_obs_stats(state.obs_stats, raw, axis_name),
             step_count=state.step_count.add(episodes["num_steps"]),
-            acting=None if state.acting is None else state.weights,
+            acting=None if state.acting is None else weights_of(state),
         )
         return state, steps
 

@@ -14,7 +14,7 @@ from rljax._core.records import PyTree
 from rljax._training.driver import WEIGHTS
 from rljax._training.hosted import HostDriver
 from rljax._training.iteration import Iteration
-from rljax._training.state import TrainState
+from rljax._training.state import TrainState, weights_of
 
 
 class OverlappedDriver(HostDriver):
@@ -39,7 +39,7 @@ class OverlappedDriver(HostDriver):
         with ThreadPoolExecutor(1, "rljax-update") as pool:
             for _ in range(count - 1):
                 # Fetched first, or the copy would queue behind the update.
-                weights = jax.block_until_ready(self._local(WEIGHTS, state.weights))
+                weights = jax.block_until_ready(self._local(WEIGHTS, weights_of(state)))
                 update = pool.submit(learn, state, rollout)
                 key, rollout = self._act(key, rollout.end, weights, keep_next_obs)
                 state, metrics = update.result()
@@ -51,7 +51,7 @@ class OverlappedDriver(HostDriver):
         # Before the first update nothing is older than the weights, which may have been loaded.
         state = super()._ready(state)
         is_new = state.acting is None or state.iteration == 0
-        return state.replace(acting=state.weights) if is_new else state
+        return state.replace(acting=weights_of(state)) if is_new else state
 
     def _local(self, roles: PyTree, tree: PyTree) -> PyTree:
         return jax.device_put(super()._local(roles, tree), self._acting_device)

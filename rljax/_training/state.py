@@ -47,10 +47,6 @@ class TrainState(LearnerState):
         self._set(env_params=as_env_params(self.env_params))
 
     @property
-    def weights(self) -> Weights:
-        return Weights(params=self.params, obs_stats=self.obs_stats)
-
-    @property
     def steps(self) -> int | np.ndarray:
         """Host-only: the exact number of live environment steps; an array for mapped states."""
         if is_traced(self.step_count):
@@ -64,6 +60,11 @@ class TrainState(LearnerState):
         )
         steps = (high << 32) + low
         return steps if steps.ndim else int(steps)
+
+
+def weights_of(state: TrainState) -> Weights:
+    """The state's current parameters and statistics, as a policy takes them."""
+    return Weights(params=state.params, obs_stats=state.obs_stats)
 
 
 def as_env_params(tree: PyTree) -> PyTree:

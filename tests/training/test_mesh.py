@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import AxisType
 
 import rljax
+from rljax._training.state import weights_of
 from tests.learning import wide
 from tests.learning.test_sharded import two_updates
 from tests.learning.wide import ADAM, assert_split, mesh_of, split_over
@@ -115,7 +116,7 @@ def test_a_trainer_with_split_parameters_does_what_one_device_does(network):
     (state, metrics), (expected, expected_metrics) = train(split), train(lone)
     assert_split(state, 2)
     assert state.actors.obs.addressable_data(0).shape == (4, 4)
-    assert_close((state.weights, metrics), (expected.weights, expected_metrics), 1e-4)
+    assert_close((weights_of(state), metrics), (weights_of(expected), expected_metrics), 1e-4)
     assert_close(play(split, state), play(lone, expected), 1e-4)
 
     carry = [network.initial_carry] if hasattr(network, "initial_carry") else []
