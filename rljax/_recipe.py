@@ -19,7 +19,7 @@ from rljax._core.records import PyTree
 from rljax._core.spaces import Box, check_space
 from rljax._networks.contract import RecurrentNetwork, split_action_mask
 from rljax._storage import runs
-from rljax._storage.schema import Settings
+from rljax._storage.schema import Settings, options_of
 from rljax._training.trainer import Trainer
 from rljax.envs._protocol import Env, HostEnv
 
@@ -146,7 +146,7 @@ def choose(task: Traits, given: Settings) -> Settings:
     default(optimizer="muon", learning_rate=5e-3, num_epochs=2)
     # A recurrent network's minibatch holds whole sequences.
     sequences = max(settings["num_envs"] // settings.get("devices", 1), 1)
-    most = min(sequences, 32) if settings["network"] in ("gru", "mingru") else 32
+    most = min(sequences, 32) if "carry_size" in options_of(settings["network"]) else 32
     default(num_minibatches=_power_of_two(math.sqrt(batch / 32), 4, most))
     # A critic that cannot foresee the other agents is trusted less.
     default(gae_lambda=0.98 if task.num_agents > 1 else 0.95)

@@ -72,6 +72,13 @@ def test_the_reference_lists_every_public_name():
     assert missing == []
 
 
+def test_only_fields_that_the_manual_shows_are_pinned():
+    pages = [page.read_text() for page in ROOT.glob("docs/*.md") if page.name != "contributing.md"]
+    shown = set(re.findall(r"\w+", " ".join([*pages, *(x.__doc__ or "" for x in PUBLIC.values())])))
+    fields = {x for name in PINNED if name.startswith("fields") for x in PINNED[name]}
+    assert fields - shown == set()
+
+
 @pytest.mark.parametrize(
     ("now", "count"),
     [

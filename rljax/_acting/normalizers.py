@@ -104,7 +104,7 @@ def warn_of_unnormalized(network: AnyNetwork, obs: PyTree, unit_free: bool) -> N
 
 def scale_rewards(stats: RunningStats, rewards: jax.Array, limit: float | None) -> jax.Array:
     """Divides by the deviation of the return, or by a share of its mean if that is far larger."""
-    of_mean = jnp.where(stats.var_epsilon > 0, 0, stats.mean / MAX_MEAN_RETURN)
+    of_mean = jnp.where(stats.is_unit_free, stats.mean / MAX_MEAN_RETURN, 0)
     return divide_by_root(rewards, stats.variance + of_mean**2, limit)
 
 
@@ -121,7 +121,7 @@ def running_returns(
     returns, last = running_sums(
         start,
         jnp.where(counts, steps.reward, 0).astype(start.dtype),
-        (steps.terminated | (steps.truncated & (stats.var_epsilon > 0))) & live,
+        (steps.terminated | (steps.truncated & ~stats.is_unit_free)) & live,
         jnp.where(counts, gamma, 1).astype(start.dtype),
     )
     return jnp.where(counts, returns, steps.reward), jnp.where(jnp.isfinite(last), last, 0)

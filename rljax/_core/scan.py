@@ -80,30 +80,28 @@ def _forward_scan_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
 
 
 def _forwards(first: jax.Array, steps: Span) -> jax.Array:
-    def sequential(steps: Span, first: jax.Array) -> jax.Array:
-        return lax.scan(lambda y, row: (row.apply(y),) * 2, first, steps)[1]
-
-    def parallel(steps: Span, first: jax.Array) -> jax.Array:
-        spans = lax.associative_scan(lambda earlier, span: span.join(earlier), steps)
-        return spans.apply(first[None])
-
-    return lax.platform_dependent(steps, first, cpu=sequential, default=parallel)
+    total = steps.total.at[0].set(Span(*(a[0] for a in steps)).apply(first))
+    return lax.platform_dependent(
+        steps._replace(total=total),
+        cpu=lambda s: _sequential(s, 0, reverse=False),
+        default=lambda s: _parallel(s, 0, reverse=False),
+    )
 
 
-def _sequential(steps: Span, axis: int) -> jax.Array:
+def _sequential(steps: Span, axis: int, reverse: bool = True) -> jax.Array:
     def step(later: jax.Array, row: Span) -> tuple[jax.Array, jax.Array]:
         y = row.apply(later)
         return y, y
 
     length = steps.total.shape[axis]
     rows = Span(*(jnp.moveaxis(a, axis, 0) if a.ndim else jnp.full(length, a) for a in steps))
-    _, y = lax.scan(step, jnp.zeros_like(rows.total[0]), rows, reverse=True)
+    _, y = lax.scan(step, jnp.zeros_like(rows.total[0]), rows, reverse=reverse)
     return jnp.moveaxis(y, 0, axis)
 
 
-def _parallel(steps: Span, axis: int) -> jax.Array:
+def _parallel(steps: Span, axis: int, reverse: bool = True) -> jax.Array:
     steps = steps._replace(decay=jnp.where(steps.cut, 0, steps.decay))
-    spans = lax.associative_scan(lambda later, span: span.join(later), steps, True, axis)
+    spans = lax.associative_scan(lambda later, span: span.join(later), steps, reverse, axis)
     # Fused into a reduction that reads them, the sums compile for minutes on a GPU and run slowly.
     return lax.optimization_barrier(spans.total)
 

@@ -120,6 +120,11 @@ class RunningStats(Record):
     def variance(self) -> jax.Array:
         return self.var + self.var_epsilon
 
+    @property
+    def is_unit_free(self) -> jax.Array:
+        """False with an ε, as under `Trainer(unit_free=False)` and in older formats' states."""
+        return self.var_epsilon == 0
+
 
 def divide_by_root(x: jax.Array, square: jax.Array, limit: float | None) -> jax.Array:
     """x / √square within ±`limit`, or the sign of x where `square` is 0.

@@ -192,10 +192,13 @@ DEFAULTS: Settings = {
 
 def applicable(command: str, algorithm: str, network: str) -> dict[str, Setting]:
     """The settings that such a run has, in the order of config.json."""
-    options = {"network", *inspect.signature(NETWORKS[network]).parameters}
-    of_network = {name: setting for name, setting in NETWORK.items() if name in options}
     of_command = BY_COMMAND[command] | (SWEPT if command == "sweep" else {})
-    return ORIGIN | {"env": ENV} | RUN | FIELDS[algorithm] | of_network | of_command
+    return ORIGIN | {"env": ENV} | RUN | FIELDS[algorithm] | options_of(network) | of_command
+
+
+def options_of(network: str) -> dict[str, Setting]:
+    names = {"network", *inspect.signature(NETWORKS[network]).parameters}
+    return {name: setting for name, setting in NETWORK.items() if name in names}
 
 
 def of_policy(settings: Settings) -> list[str]:

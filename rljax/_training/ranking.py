@@ -37,10 +37,13 @@ def iqm_interval(tasks: Sequence[np.ndarray]) -> tuple[float, float, float]:
 
     Each task's seeds are resampled apart. The stream is fixed, so the same scores give the same.
     """
+    middle = float(_iqm(np.concatenate(tasks)))
+    if all(len(x) == 1 for x in tasks):
+        return middle, middle, middle
     rng = np.random.default_rng(0)
     drawn = [x[rng.integers(len(x), size=(NUM_RESAMPLES, len(x)))] for x in tasks]
     low, high = np.quantile(_iqm(np.concatenate(drawn, 1)), [0.025, 0.975], method="inverted_cdf")
-    return float(_iqm(np.concatenate(tasks))), low, high
+    return middle, low, high
 
 
 def late_means(metrics: dict[str, Any], name: str, last: float) -> np.ndarray:
