@@ -42,11 +42,12 @@ def _scan_tiles(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> ja
     shape, length = x.shape, x.shape[axis]
     count = math.prod(shape) // length
     if axis == 0:
-        order, width = ("time", "lane", "tile"), count
+        order, width = ("time", "lane"), count
     else:
-        # A tile takes every few sequences, not neighbours, so a sharded batch stays sharded.
-        order, width = ("lane", "tile", "time"), max(n for n in range(1, 9) if count % n == 0)
-    sizes = {"time": length, "lane": width, "tile": count // width}
+        # A lane holds neighbouring sequences end to end, so a sharded batch stays sharded. With
+        # an axis of their own, the loop would take nearly twice as long.
+        order, width = ("lane", "time"), max(n for n in range(1, 9) if count % n == 0)
+    sizes = {"time": x.size // width, "lane": width}
     # XLA would copy the array to change the layout of an axis of size 1.
     axes = [name for name in order if sizes[name] > 1]
     size = [width if name == "lane" else 1 for name in axes]
@@ -55,7 +56,7 @@ def _scan_tiles(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> ja
     def scan_tile(tile: jax.Array, y: jax.Array) -> jax.Array:
         def step(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             y, later = carry
-            corner = {"time": length - 1 - i, "lane": 0, "tile": tile}
+            corner = {"time": (tile + 1) * length - 1 - i, "lane": 0}
             # Unsigned, so that no step checks for a negative index.
             start = [jnp.uint32(corner[name]) for name in axes]
             x_t, decay_t, cut_t = (
@@ -66,4 +67,4 @@ def _scan_tiles(x: jax.Array, decay: jax.Array, cut: jax.Array, axis: int) -> ja
 
         return lax.fori_loop(0, length, step, (y, jnp.zeros_like(y, shape=size)))[0]
 
-    return lax.fori_loop(0, sizes["tile"], scan_tile, x).reshape(shape)
+    return lax.fori_loop(0, count // width, scan_tile, x).reshape(shape)
