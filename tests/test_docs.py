@@ -94,7 +94,7 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)  # Importing EnvPool sets it.
     monkeypatch.setenv("PYTHONPATH", str(ROOT))  # One imports from examples/.
     if "gymnax:" in path.read_text():
-        pytest.importorskip("gymnax", "1.1")
+        pytest.importorskip("gymnax")
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rljax
+from tests.learning.linear import LEARNER, OBS, random_trajectory
 from tests.support import run_python
 from tests.training.toys import KEY
 
@@ -97,3 +98,11 @@ def test_onnx_runtime_gives_the_trainers_actions(case, tmp_path):
     for size in 1, 7:
         actions = np.load(tmp_path / f"actions{size}.npy")
         np.testing.assert_allclose(actions, expected[:, :size], rtol=1e-3, atol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_training_goes_on_after_an_export():
+    """jax2onnx leaves its own `jnp.cumsum` in place, which takes fewer forms of call."""
+    pytest.importorskip("jax2onnx", exc_type=ImportError).to_onnx(lambda x: 2 * x, [(3,)])
+    state = LEARNER.init(KEY, rljax.PPO(), OBS)
+    assert LEARNER.update(KEY, state, random_trajectory())[1]["grad_norm"] > 0

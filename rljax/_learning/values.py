@@ -124,7 +124,7 @@ def count_episode_steps(steps: Trajectory) -> jax.Array:
     """`[T, B]`: the chosen steps before each one since its episode, or the trajectory, began."""
     ended = steps.terminated | steps.truncated
     live = live_only(jnp.ones_like(ended, jnp.int32), chosen_steps(steps))
-    before = jnp.cumsum(live, 0) - live
+    before = live.cumsum(0) - live
     return before - jax.lax.cummax(jnp.where(jnp.roll(ended, 1, 0), before, 0), 0)
 
 
