@@ -69,6 +69,7 @@ SUITES: dict[str, list[Row]] = {
         Row("gymnasium:FrozenLake-v1 --steps 2e5"),
         Row("gymnasium:InvertedPendulum-v5 --steps 2e5 --eval-episodes 10"),
         Row("jumanji:Snake-v1 --steps 5e5"),
+        Row("gymnax:Freeway-MinAtar --steps 1e6 --eval-episodes 10"),
         Row("CartPole-v1 --steps 1e7 --num-envs 1024", 3, 475),
     ],
     "options": [

@@ -122,7 +122,9 @@ def header(*titles: str) -> None:
 
 def serve(builder: str, options: str) -> None:
     """Answers each seed that it reads with the seconds of one call."""
-    replies, sys.stdout = sys.stdout, sys.stderr
+    # By descriptor, since JaxMARL prints and puts `sys.stdout` back.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     # These benchmarks, also where the variables give another clone's rljax.
     sys.path.insert(0, str(CLONE))
     importlib.import_module("benchmarks")
