@@ -59,10 +59,16 @@ CASES = {
 }
 
 
+@pytest.fixture
+def jax2onnx():
+    # It needs Flax, which can install beside a JAX that is too new for it to import.
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return pytest.importorskip("jax2onnx", exc_type=ImportError)
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.filterwarnings("ignore")
-def test_onnx_runtime_gives_the_trainers_actions(case, tmp_path):
-    jax2onnx = pytest.importorskip("jax2onnx", exc_type=ImportError)
+def test_onnx_runtime_gives_the_trainers_actions(case, jax2onnx, tmp_path):
     env, network = CASES[case]
     options = dict(network=network, normalize_obs=True) if network else {}
     trainer, ppo, _ = rljax.recipe(env, num_envs=4, **options)
@@ -101,8 +107,8 @@ def test_onnx_runtime_gives_the_trainers_actions(case, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_training_goes_on_after_an_export():
+def test_training_goes_on_after_an_export(jax2onnx):
     """jax2onnx leaves its own `jnp.cumsum` in place, which takes fewer forms of call."""
-    pytest.importorskip("jax2onnx", exc_type=ImportError).to_onnx(lambda x: 2 * x, [(3,)])
+    jax2onnx.to_onnx(lambda x: 2 * x, [(3,)])
     state = LEARNER.init(KEY, rljax.PPO(), OBS)
     assert LEARNER.update(KEY, state, random_trajectory())[1]["grad_norm"] > 0

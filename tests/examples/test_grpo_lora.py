@@ -111,6 +111,9 @@ def test_the_base_is_frozen_and_in_no_program(tmp_path, monkeypatch):
     def programs():
         return {path.name: path.stat().st_size for path in tmp_path.iterdir()}
 
+    # Newer JAX would turn a large constant into an argument, and hide it.
+    limit = jax.config.jax_embedded_constants_max_bytes
+    jax.config.update("jax_embedded_constants_max_bytes", size)
     jax.config.update("jax_dump_ir_to", str(tmp_path))
     try:
         (first, *_), (state, text, _) = train(KEY, base, prompts, score)
@@ -118,6 +121,7 @@ def test_the_base_is_frozen_and_in_no_program(tmp_path, monkeypatch):
         jax.jit(lambda x: gpt2(state.params, x))(text[:, 0])
     finally:
         jax.config.update("jax_dump_ir_to", "")
+        jax.config.update("jax_embedded_constants_max_bytes", limit)
 
     # The last one closed over the weights, and shows what that would look like.
     assert max(sizes.values()) < size / 4 and max(programs().values()) > size

@@ -201,6 +201,8 @@ def test_a_shard_map_in_unroll_gets_only_its_devices_sequences(kind, is_split):
     def unroll(params, obs, *others):
         options = dict(mesh=mesh) if kind == "Auto" else {}
         kernel = jax.shard_map(jnp.cosh, in_specs=P(), out_specs=P(), **options)
+        if not is_split and jax.__version_info__ >= (0, 12):
+            kernel = jnp.cosh  # It refuses a `shard_map` where every axis is manual already.
         return wide.UNROLLED.unroll(params, kernel(obs), *others)
 
     network = dataclasses.replace(wide.UNROLLED, unroll=unroll)
