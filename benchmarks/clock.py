@@ -44,7 +44,7 @@ REJAX: dict[str, dict[str, Any]] = {
         agent_kwargs={"activation": "tanh"},
     ),
 }
-SEEDS = range(10, 13)
+SEEDS = range(20, 23)
 # The recipe's arguments, and the peers of which the higher-scoring one is raced.
 RACES = [
     *((f"envpool:{task} --steps 1e6 --eval-episodes 5", ["SB3's zoo"]) for task in ZOO),

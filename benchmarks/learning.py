@@ -47,8 +47,9 @@ ABLATIONS = {
         *(WITHOUT_MUON, WITHOUT_NORM, "--initial-log-scale 0", "--hidden-sizes 64 64"),
         *("--anneal-to 1", "--no-normalize-obs --no-normalize-rewards"),
     ],
+    "envpool:Hopper-v4 --steps 1e6 --eval-episodes 1": ["--gamma 0.99", "--learning-rate 5e-3"],
     "gymnax:SpaceInvaders-MinAtar --steps 5e5": [WITHOUT_MUON, WITHOUT_NORM],
-    f"{SPREAD} --steps 4e5": ["--gae-lambda 0.95"],
+    f"{SPREAD} --steps 4e5": ["--gamma 0.99"],
     CAR: ["--warmup-steps None", "--initial-log-scale -0.7"],
     "pgx:tic_tac_toe --steps 3e5 --eval-episodes 1000": ["--entropy-coef 0.01"],
 }
@@ -104,8 +105,8 @@ SUITES: dict[str, list[Row]] = {
         Row(BREAKOUT, 3, 28),
     ],
 }
-# The recipe was chosen on seeds from 100, and on 0 to 4 of simple spread and the mountain car.
-FIRST_SEED = {"recipe": 10, "textbook": 10, "agents": 10, "ablation": 100}
+# The recipe was chosen on seeds below 15 and from 100.
+FIRST_SEED = {"recipe": 20, "textbook": 10, "agents": 20, "ablation": 100}
 
 
 def last_episodes(run: curves.Run) -> float:
@@ -147,13 +148,15 @@ def report_sooner(out: Path, results: dict[Row, list[curves.Run]]) -> None:
     ratios = []
     for row, runs in results.items():
         own = next(x for x in SUITES["recipe"] if row.arguments.startswith(x.arguments))
-        seeds = range(FIRST_SEED["recipe"], FIRST_SEED["recipe"] + len(runs))
+        seeds = range(FIRST_SEED["recipe"], FIRST_SEED["recipe"] + own.seeds)
         curves.run_all([curves.command(out, own.arguments, seeds)])
         score, ours = np.mean([*map(curves.final, runs)]), curves.read(out, own.arguments, seeds)
         steps = np.median([curves.reached(run, score)[0] for run in ours])
         ratios.append(runs[0]["curve"][-1][0] / steps)
-        print(f"| {own.arguments.split()[0]} | {score:.4g} | {steps:,.0f} | {ratios[-1]:.2f} |")
-    print(f"\nThe geometric mean is {np.prod(ratios) ** (1 / len(ratios)):.2f}.")
+        cells = f"{steps:,.0f} | {ratios[-1]:.2f}" if ratios[-1] else "not reached |"
+        print(f"| {own.arguments.split()[0]} | {score:.4g} | {cells} |")
+    if all(ratios):
+        print(f"\nThe geometric mean is {np.prod(ratios) ** (1 / len(ratios)):.2f}.")
 
 
 def main(args: argparse.Namespace) -> None:

@@ -28,7 +28,7 @@ STEPS = 1_000_000
 PIXELS = 32
 # Entries of an observation that, by their libraries' custom, only a critic may see.
 PRIVILEGED = ("privileged_state", "world_state")
-# The most random moves for which a game is watched to see its rewards.
+# The most random moves for which a task of several agents is watched.
 MAX_MOVES = 1000
 
 
@@ -46,14 +46,14 @@ class Traits(NamedTuple):
     Attributes:
         features: The shapes of one agent's observation, without its action mask.
         num_reals: The real numbers in an action.
-        num_agents: How many act in one environment.
         is_game: Whether there are several agents, whose rewards sum to 0.
+        time_limit: With several agents, the length of episodes that only a time limit ends.
     """
 
     features: PyTree
     num_reals: int
-    num_agents: int
     is_game: bool
+    time_limit: int | None
 
     def numbers(self, unit_free: bool) -> list[jax.ShapeDtypeStruct]:
         """The entries that `normalize_obs` would standardise."""
@@ -140,16 +140,23 @@ def choose(task: Traits, given: Settings) -> Settings:
         default(gae_lambda=0.95 if task.num_reals else 1.0)
         return settings
 
-    # A fast learner gives up exploring before it has met a rare reward, unless it starts gently.
-    warmup = min((settings["anneal_steps"] or 0) // batch // 3, 64) * batch
-    default(warmup_steps=warmup if settings["anneal_steps"] else None)
-    default(optimizer="muon", learning_rate=5e-3, num_epochs=2)
+    if task.time_limit and task.time_limit < 100:
+        # What lies past the limit is never seen, so a longer horizon rests on the critic's guesses.
+        default(gamma=round(1 - 1 / max(task.time_limit, 20), 3))
+    rate, warmup, growth = 5e-3, 64, None
+    if task.num_reals > 1:
+        # A robot's policy moves further at the same rate, since the KLs of its actions add up.
+        # With a long horizon throughout it learns to stand still, and with a short one to dive.
+        rate, warmup, growth = 2.5e-3, 16, None if "gamma" in settings else 5.0
+    default(optimizer="muon", learning_rate=rate, num_epochs=2)
+    if settings["anneal_steps"]:
+        # Unless it starts gently, a fast learner stops exploring before it meets a rare reward.
+        warmup = min(settings["anneal_steps"] // batch // 3, warmup)
+        default(warmup_steps=warmup * batch, horizon_growth=growth)
     # A recurrent network's minibatch holds whole sequences.
     sequences = max(settings["num_envs"] // settings.get("devices", 1), 1)
     most = min(sequences, 32) if "carry_size" in options_of(settings["network"]) else 32
     default(num_minibatches=_power_of_two(math.sqrt(batch / 32), 4, most))
-    # A critic that cannot foresee the other agents is trusted less.
-    default(gae_lambda=0.98 if task.num_agents > 1 else 0.95)
     if task.num_reals > 1 and settings["network"] == "mlp":
         default(hidden_sizes=[128, 128])
     if settings.get("hidden_sizes") != [] or settings["network"] == "cnn":
@@ -173,29 +180,30 @@ def traits_of(env: Env | HostEnv) -> Traits:
             agents = Agents(survey(env).shapes[1].reward.shape)
     rank = len(agents.shape)
     own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), obs)
-    is_game = agents.count > 1 and _is_zero_sum(Task(env, agents))  # type: ignore[arg-type]
-    return Traits(split_action_mask(own)[0], num_reals, agents.count, is_game)
+    seen = _watch(Task(env, agents)) if agents.count > 1 else (False, None)  # type: ignore[arg-type]
+    return Traits(split_action_mask(own)[0], num_reals, *seen)
 
 
-def _is_zero_sum(task: Task) -> bool:
-    """Whether, in some episodes of random moves, there are rewards and they always cancel."""
+def _watch(task: Task) -> tuple[bool, int | None]:
+    """`Traits.is_game` and `Traits.time_limit`, from some episodes of random moves."""
 
     def move(now: PyTree) -> PyTree:
-        key, count, env_state, obs, _, net, size = now
+        key, env_state, obs, _, count, _, net, size = now
         key, for_action, for_step = jax.random.split(key, 3)
         action = random_action(for_action, task.env.action_space, obs)
         env_state, step = task.step(for_step, env_state, action)
         is_over = step.terminated | step.truncated | (count == MAX_MOVES)
         net, size = net + abs(step.reward.sum()), size + abs(step.reward).sum()
-        return key, count + 1, env_state, step.obs, is_over, net, size
+        is_cut = step.truncated & ~step.terminated
+        return key, env_state, step.obs, is_over, count + 1, is_cut, net, size
 
     def play(key: jax.Array) -> PyTree:
-        start = key, 0, *task.reset(key), False, 0.0, 0.0
-        return jax.lax.while_loop(lambda now: ~now[4], move, start)[-2:]
+        start = key, *task.reset(key), False, 0, False, 0.0, 0.0
+        return jax.lax.while_loop(lambda now: ~now[3], move, start)[4:]
 
     keys = jax.random.split(jax.random.key(0), 16)
-    net, size = jax.jit(lambda keys: jax.lax.map(play, keys))(keys)
-    return bool(net.sum() < 1e-4 * size.sum())
+    lengths, are_cut, net, size = jax.jit(lambda keys: jax.lax.map(play, keys))(keys)
+    return bool(net.sum() < 1e-4 * size.sum()), int(lengths.max()) if are_cut.all() else None
 
 
 def _power_of_two(x: float, low: int, high: int) -> int:

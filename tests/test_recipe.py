@@ -7,9 +7,11 @@ import pytest
 
 import rljax
 from rljax import _recipe
+from rljax._cli import build
+from rljax._storage import runs
 from tests.support import assert_close
 from tests.training.teams import Bids, Copies, Relay
-from tests.training.toys import KEY, Guess, score
+from tests.training.toys import KEY, Clock, Guess, score
 
 
 def train(env, steps, **options):
@@ -55,6 +57,25 @@ def test_a_game_is_known_by_rewards_that_cancel():
     assert (
         rljax.recipe(Bids()).algorithm.entropy_coef > rljax.recipe(Relay()).algorithm.entropy_coef
     )
+
+
+def test_the_horizon_grows_for_several_real_actions_unless_a_discount_is_given():
+    def gamma(num_reals, **flags):
+        env = type("Robot", (Clock,), {"action_space": rljax.Box(-1, 1, (num_reals,))})()
+        settings = build.resolve("train", env, {"env": "robot", "steps": 100 * 2048} | flags)
+        return runs.make_algorithms([settings])[0].gamma
+
+    assert [gamma(3)(i) for i in (0, 50, 100, 200)] == pytest.approx([0.99, 0.994, 0.998, 0.998])
+    assert gamma(3, gamma=0.9, horizon_growth=2)(100) == pytest.approx(0.95)
+    assert gamma(3, gamma=0.9) == 0.9
+    constant = dict(anneal_steps=None), dict(desired_kl=0.01), dict(algorithm="vpg")
+    assert {gamma(1), *(gamma(3, **flags) for flags in constant)} == {0.99}
+
+
+def test_a_teams_horizon_is_no_longer_than_episodes_that_are_always_cut_short():
+    clocks = Clock(25), Clock(2), Clock(200), Clock(25, truncate=False)
+    gammas = [rljax.recipe(Copies(clock)).algorithm.gamma for clock in clocks]
+    assert gammas == [0.96, 0.95, 0.99, 0.99]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ _FREE = (
     *("steps", "checkpoint_seconds", "tensorboard", "chunk_size", "devices"),
     *("eval_every", "eval_episodes", "opponent"),
 )
-_OF_SCHEDULE = ("anneal_steps", "anneal_to", "warmup_steps")
+_OF_SCHEDULE = ("anneal_steps", "anneal_to", "warmup_steps", "horizon_growth")
 # Beside the algorithm's numbers, these leave the meaning and the layout of a run's state alone.
 _OF_TRAINING = (
     *_OF_SCHEDULE,
@@ -90,6 +90,8 @@ def _check_effect(settings: Settings, flags: Settings) -> None:
     for name, has_effect, need in [
         ("anneal_to", settings["anneal_steps"], "--anneal-steps"),
         ("warmup_steps", settings["anneal_steps"], "--anneal-steps"),
+        ("horizon_growth", settings["anneal_steps"], "--anneal-steps"),
+        ("horizon_growth", settings["gamma"] not in (1, [1]), "a --gamma below 1"),
         ("reward_clip", settings["normalize_rewards"], "--normalize-rewards"),
         ("activation", has_layers, "a hidden layer"),
         ("shared", has_layers, "a hidden layer"),

@@ -125,9 +125,7 @@ class Sweep(Job):
             was, now = (np.asarray(x, np.float32)[:, 0] for x in starts)
             if (was != now).any():
                 raise folders.edited(folder, name, _distinct(was), _distinct(now), folders.FIXED)
-        if settings["anneal_steps"] is None:
-            return saved
-        algorithm = replace_unchecked(states.algorithm, learning_rate=wanted.learning_rate)
+        algorithm = replace_unchecked(states.algorithm, **runs.schedules(wanted))
         return saved.replace(states=states.replace(algorithm=algorithm))
 
     def _scores(self, result: SweepResult) -> tuple[str, np.ndarray]:

@@ -67,9 +67,11 @@ class Run(Job):
         if self._on_host and self.settings["anneal_steps"] and self.steps:
             # A schedule counts iterations, and a simulator may spend part of each on resets.
             length = runs.anneal_iterations(self.settings) * (iteration * self.batch / self.steps)
-            rate = state.algorithm.learning_rate
-            rate = rate.replace(num_iterations=np.asarray(length, rate.num_iterations.dtype))
-            state = state.replace(algorithm=state.algorithm.replace(learning_rate=rate))
+            stretched = {
+                name: x.replace(num_iterations=np.asarray(length, x.num_iterations.dtype))
+                for name, x in runs.schedules(state.algorithm).items()
+            }
+            state = state.replace(algorithm=state.algorithm.replace(**stretched))
         state, metrics = self.trainer.run(state, num_iterations)
         rows = tables.to_columns(metrics, iteration, self.steps)
         tables.append(self._metrics, rows)

@@ -106,6 +106,7 @@ MIGRATIONS: tuple[Change, ...] = (
     NewSetting(3, "layer_norm", False),
     NewSetting(3, "optimizer", "adam"),
     NewSetting(3, "warmup_steps", None),
+    NewSetting(3, "horizon_growth", None),
     NewLeaf(3, "obs_units/*/divisor", 255),
     NewLeaf(3, "obs_units/*/is_raw", 1),
     NewLeaf(3, "obs_units/*/stats/*", 0),

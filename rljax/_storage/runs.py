@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from rljax._algorithms.algorithm import Algorithm
-from rljax._algorithms.schedules import anneal
+from rljax._algorithms.schedules import Schedule, anneal, is_schedule
 from rljax._networks.contract import AnyNetwork
 from rljax._storage import folders, schema
 from rljax._storage.checkpoint import load
@@ -72,6 +72,10 @@ def adapted_fields(settings: Settings) -> list[str]:
     return [name for name, under in _ADAPTED_UNDER.items() if settings.get(under) is not None]
 
 
+def schedules(algorithm: Algorithm) -> dict[str, Schedule]:
+    return {name: x for name, x in vars(algorithm).items() if is_schedule(x)}
+
+
 def grid(settings: Settings) -> list[tuple[Settings, Settings]]:
     """The algorithm's fields and the environment's options that vary, for each setting."""
     fields = {name: settings[name] for name in settings.get("swept_fields", ())}
@@ -95,6 +99,8 @@ def make_algorithms(runs: list[Settings]) -> list[Algorithm]:
             length, end = anneal_iterations(settings), rate * settings["anneal_to"]
             warmup = warmup and min(warmup / batch_size(settings), length)
             fields["learning_rate"] = anneal(rate, end, length, warmup=warmup)
+            if (growth := settings["horizon_growth"]) and (gamma := fields["gamma"]) is not None:
+                fields["gamma"] = anneal(gamma, 1 - (1 - gamma) / growth, length)
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             algorithms.append(schema.ALGORITHMS[settings["algorithm"]](**fields))
         complaints.append({str(x.message) for x in caught if issubclass(x.category, UserWarning)})

@@ -134,6 +134,13 @@ RUN = {
     "warmup_steps": count(
         "Over the first this many of those, the rate rises from 0.", 0, 2**53, optional=True
     ),
+    "horizon_growth": Setting(
+        float,
+        "Over all of those, gamma rises linearly until 1 / (1 - gamma) is this many times as "
+        "large; None for a constant, which is the default if you give --gamma.",
+        optional=True,
+        low=1,
+    ),
     "unit_free": Setting(
         bool, "Learn alike in any units; without, the arithmetic is CleanRL's.", default=True
     ),

@@ -248,6 +248,8 @@ def test_a_mistake_is_named(refused, tmp_path, line, message):
         ("--steps 127", "--steps 127 is less than one iteration, which takes 128 steps"),
         ("--anneal-to 0 --anneal-steps 256", "learning rate is 0 after 256"),
         ("--anneal-steps None", "--anneal-to has no effect"),
+        ("--horizon-growth 0.5", "--horizon-growth must be at least 1"),
+        ("--horizon-growth 2 --gamma 1", "--horizon-growth has no effect without a --gamma below"),
         ("--hidden-sizes --activation relu", "--activation has no effect"),
         ("--carry-size 4", "--carry-size is no setting of --network mlp"),
         ("--continuous beta", "continuous.*no Box"),

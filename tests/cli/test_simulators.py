@@ -118,19 +118,21 @@ def test_other_libraries(cli, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_the_rate_follows_the_live_steps(cli, tmp_path, monkeypatch):
+def test_the_schedules_follow_the_live_steps(cli, tmp_path, monkeypatch):
     pytest.importorskip("envpool")
-    rates, run = [], rljax.Trainer.run
+    rates, gammas, run = [], [], rljax.Trainer.run
 
     def watched(self, state, count):
         rates.extend(state.algorithm.learning_rate(state.iteration + i) for i in range(count))
+        gammas.extend(state.algorithm.gamma(state.iteration + i) for i in range(count))
         return run(self, state, count)
 
     monkeypatch.setattr(rljax.Trainer, "run", watched)
     # About two steps in five are resets.
     flags = "--anneal-to", 0, "--anneal-steps", STEPS, "--steps", STEPS // 2, "--out", "."
-    cli("train", "envpool:Blackjack-v1", *FLAGS, *flags)
+    cli("train", "envpool:Blackjack-v1", *FLAGS, *flags, "--gamma", 0.5, "--horizon-growth", 2)
     cli("train", "--resume", ".", "--steps", STEPS)
     before = np.array([0, *[row["steps"] for row in read_csv(tmp_path / "metrics.csv")][:-1]])
     assert len(before) > 1.3 * STEPS / BATCH
     np.testing.assert_allclose(rates[-len(before) :], 0.01 * (1 - before / STEPS), rtol=1e-4)
+    np.testing.assert_allclose(gammas[-len(before) :], 0.5 + 0.25 * before / STEPS, rtol=1e-4)

@@ -205,6 +205,17 @@ def test_only_a_new_chunk_size_ends_the_promise_of_the_same_bits(cli, swept, und
             np.testing.assert_allclose(tensors(other)[name], x, atol=1e-3)
 
 
+@pytest.mark.slow
+def test_each_discount_rises_from_its_own_start_and_takes_a_new_schedule(cli, undrawn, tmp_path):
+    gammas = "--gamma", 0.5, 0.9, "--horizon-growth", 2
+    cli(*SWEEP, *gammas, "--steps", STEPS - BATCH, "--out", "run")
+    new = "--horizon-growth", 10, "--anneal-steps", 50 * BATCH
+    cli("sweep", "--resume", "run", "--steps", STEPS, *new)
+    stored = tensors(tmp_path / "run")
+    for name, values in dict(start=[0.5, 0.9], end=[0.95, 0.99], num_iterations=[50, 50]).items():
+        np.testing.assert_allclose(stored[f"states/algorithm/gamma/{name}"][:, 0], values, 1e-6)
+
+
 def test_lost_or_edited_results_come_back(cli, grid):
     before = contents(grid)
     (grid / "best.safetensors").unlink()

@@ -69,7 +69,8 @@ class Copies:
 
     def step(self, key, env_state, action):
         env_state, step = jax.vmap(self.task.step)(jax.random.split(key, 3), env_state, action)
-        return env_state, step.replace(terminated=step.terminated[0], truncated=step.truncated[0])
+        ends = dict(terminated=step.terminated[0], truncated=step.truncated[0])
+        return env_state, rljax.TimeStep(obs=step.obs, reward=step.reward, **ends)
 
 
 class Bids:
