@@ -148,7 +148,7 @@ def choose(task: Traits, given: Settings) -> Settings:
         # A robot's policy moves further at the same rate, since the KLs of its actions add up.
         # With a long horizon throughout it learns to stand still, and with a short one to dive.
         rate, warmup, growth = 2.5e-3, 16, None if "gamma" in settings else 5.0
-    default(optimizer="muon", learning_rate=rate, num_epochs=2)
+    default(optimizer="muon", learning_rate=rate, num_epochs=2, gamma=Algorithm.gamma)
     if settings["anneal_steps"]:
         # Unless it starts gently, a fast learner stops exploring before it meets a rare reward.
         warmup = min(settings["anneal_steps"] // batch // 3, warmup)

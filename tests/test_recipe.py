@@ -68,6 +68,8 @@ def test_the_horizon_grows_for_several_real_actions_unless_a_discount_is_given()
     assert [gamma(3)(i) for i in (0, 50, 100, 200)] == pytest.approx([0.99, 0.994, 0.998, 0.998])
     assert gamma(3, gamma=0.9, horizon_growth=2)(100) == pytest.approx(0.95)
     assert gamma(3, gamma=0.9) == 0.9
+    robot = type("Robot", (Clock,), {"action_space": rljax.Box(-1, 1, (3,))})()
+    assert rljax.recipe(robot, 100 * 2048).algorithm.gamma(100) == pytest.approx(0.998)
     constant = dict(anneal_steps=None), dict(desired_kl=0.01), dict(algorithm="vpg")
     assert {gamma(1), *(gamma(3, **flags) for flags in constant)} == {0.99}
 
