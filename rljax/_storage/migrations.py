@@ -113,6 +113,7 @@ MIGRATIONS: tuple[Change, ...] = (
     NewLeaf(3, "var_epsilon", 1e-8),
     NewLeaf(3, "mean_error", 0),
     NewLeaf(3, "var_error", 0),
+    NewSetting(4, "max_steps", 100_000),
 )
 VERSION = max(change.version for change in MIGRATIONS)
 # What a file of any version means by lacking these. Versions 1 and 2, and bounds of ±1, have none.
