@@ -36,6 +36,10 @@ class Agents:
         """Gives each agent its environment's number: from leaves `[B]` to `[B × A]`."""
         return jax.tree.map(lambda x: jnp.repeat(x, self.count), tree) if self.shape else tree
 
+    def any(self, flags: jax.Array) -> jax.Array:
+        """Whether any of an environment's agents is flagged: from `[..., B × A]` to `[..., B]`."""
+        return flags.reshape(*flags.shape[:-1], -1, self.count).any(-1) if self.shape else flags
+
     def active(self, obs: PyTree) -> jax.Array | None:
         """The flag in an observation. A lone agent's `"active"` is a feature like any other."""
         active = named_entries(obs).get("active") if self.shape else None

@@ -1,5 +1,7 @@
 """Where the environments stand, what a rollout gives, and the count of episodes across rollouts."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -9,7 +11,7 @@ from rljax._algorithms.trajectory import Trajectory
 from rljax._core.conventions import ArrayLike
 from rljax._core.records import PyTree, Record
 from rljax._core.scan import reverse_scan
-from rljax._core.trees import AxisName, select, sum_over_devices
+from rljax._core.trees import AxisName, is_float, select, sum_over_devices
 from rljax.envs._protocol import TimeStep
 
 # Inside a program this metric is one vector, `[A]`, so that no program grows with the agents.
@@ -36,7 +38,8 @@ class Rollout(Record):
     """`T` steps, as a collector took them.
 
     Attributes:
-        steps: With raw observations. What the network said is there if it was cheap to keep.
+        steps: With raw observations, and its lost steps marked but still live. What the network
+            said is there if it was cheap to keep. NaN in `info` stands for no report.
         end: Where the environments stand afterwards.
         end_value: `[T, B]`, the successor's value. It is right at each episode's end and in the
             last row; elsewhere the next step's value serves. `None` if it is yet to be found.
@@ -54,7 +57,7 @@ class Actors(Position):
 
     Attributes:
         episode_step: The steps taken in the episode.
-        episode_return: The sum of its rewards.
+        episode_return: The sum of its rewards; NaN once it has lost a step.
         discounted_return: The same with the discount, which the reward normaliser follows.
         info_sum: The sum of each entry of `info`; `None` if there are no entries.
     """
@@ -135,12 +138,12 @@ def tally(
 ) -> tuple[Actors, Metrics, jax.Array]:
     """Follows the episodes through a rollout.
 
-    Returns the actors after it, the means over the episodes that ended (or else the `previous`
-    ones), and each step's `episode_step`.
+    Returns the actors after it, the means over the whole episodes that ended (or else the
+    `previous` ones), and each step's `episode_step`.
     """
     steps, dtype = rollout.steps, actors.episode_return.dtype
-    # A name that only the state or only the rollout has counts as 0 in the other.
-    zeros, absent = jnp.zeros_like(actors.episode_return), jnp.zeros_like(steps.reward)
+    # A name may be known only to the state, or only to the rollout.
+    zeros, absent = jnp.zeros_like(actors.episode_return), jnp.full_like(steps.reward, jnp.nan)
     info = dict.fromkeys(actors.info_sum or (), absent) | (steps.info or {})
     names = sorted(info)
     actors = actors.replace(info_sum=dict.fromkeys(names, zeros) | (actors.info_sum or {}))
@@ -153,7 +156,8 @@ def tally(
     # whose earlier steps are added as integers: a float32 would stall.
     ones = jnp.ones_like(actors.episode_return)
     starts = [actors.episode_return, zeros, ones, *(actors.info_sum[name] for name in names)]  # type: ignore[index]
-    terms = [steps.reward, live, jnp.zeros_like(live), *(info[name] for name in names)]
+    reward = jnp.where(steps._lost, jnp.nan, steps.reward)
+    terms = [reward, live, jnp.zeros_like(live), *(or_zero(info[name]) for name in names)]
     stacked = jnp.stack([jnp.where(live, x.astype(dtype), 0) for x in terms], 1)
     sums, last = running_sums(
         jnp.stack(starts), stacked, jnp.broadcast_to(ended[:, None], stacked.shape)
@@ -171,22 +175,34 @@ def tally(
         info_sum=dict(zip(names, last_info_sums, strict=True)) or None,
     )
     per_step = episode_metrics(returns, lengths, info, dict(zip(names, info_sums, strict=True)))
-    metrics = _means(per_step, ended, live, agents, axis_name)
-    kept = {name: x for name, x in previous.items() if not name.startswith("num_")}
-    metrics |= select(metrics["num_episodes"] > 0, {name: metrics[name] for name in kept}, kept)
+    is_whole = agents.any(ended) & ~agents.any(~jnp.isfinite(returns))
+    metrics = _means(per_step, is_whole, agents.any(live), previous, agents, axis_name)
     return actors, metrics, lengths - live.astype(jnp.int32)
 
 
+def or_zero(x: Any, xp: Any = jnp) -> Any:
+    """An entry of `info`, with 0 where it was not reported."""
+    return xp.where(xp.isnan(x), 0, x) if is_float(x) else x
+
+
 def _means(
-    per_step: Metrics, ended: jax.Array, live: jax.Array, agents: Agents, axis_name: AxisName
+    per_step: Metrics,
+    ended: jax.Array,
+    live: jax.Array,
+    previous: Metrics,
+    agents: Agents,
+    axis_name: AxisName,
 ) -> Metrics:
-    """Over all agents and all devices' episodes that ended."""
-    values = jnp.stack([jnp.where(ended, x.astype(jnp.float32), 0) for x in per_step.values()])
-    totals = values.reshape(len(values), -1, agents.count).sum(1)
-    counts = jnp.stack([ended.sum(dtype=jnp.int32), live.sum(dtype=jnp.int32)]) // agents.count
-    totals, (num_episodes, num_steps) = sum_over_devices((totals, counts), axis_name)
-    by_agent = totals / jnp.maximum(num_episodes, 1).astype(jnp.float32)
-    metrics = dict(zip(per_step, by_agent.mean(1), strict=True))
+    """Over all devices' episodes that ended and report each metric. The flags are `[T, B]`."""
+    values = jnp.stack([x.astype(jnp.float32) for x in per_step.values()])
+    values = values.reshape(len(values), -1, agents.count)
+    counts = ended.reshape(1, -1, 1) & ~jnp.isnan(values)
+    sums = jnp.where(counts, values, 0).sum(1), counts.sum(1, jnp.int32), live.sum(dtype=jnp.int32)
+    totals, counts, num_steps = sum_over_devices(sums, axis_name)
+    by_agent = totals / jnp.maximum(counts, 1).astype(jnp.float32)
+    means = dict(zip(per_step, zip(by_agent.mean(1), counts[:, 0], strict=True), strict=True))
+    num_episodes = means["episode_return"][1]
     if agents.shape:
-        metrics[AGENT_RETURN] = by_agent[0]
+        means[AGENT_RETURN] = by_agent[0], num_episodes
+    metrics = {k: jnp.where(n > 0, x, previous.get(k, 0)) for k, (x, n) in means.items()}
     return metrics | {"num_episodes": num_episodes, "num_steps": num_steps}

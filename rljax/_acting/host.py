@@ -11,15 +11,17 @@ import jax
 import numpy as np
 
 from rljax._acting.agents import Agents
-from rljax._acting.episodes import Position, Rollout
+from rljax._acting.episodes import Position, Rollout, or_zero
 from rljax._acting.joined import Shapes, join, separate, shapes_to_join
 from rljax._acting.play import Match, add_step, no_scores
 from rljax._acting.policy import Policy, Weights
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.distributions.base import Distribution, draw_noise, sample_from_noise
+from rljax._core.progress import progress_bar
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat
+from rljax._learning.glitches import find_glitches
 from rljax.envs._protocol import HostEnv, Simulator, TimeStep
 
 # Evaluation opens no more copies than this; each may be a process of its own.
@@ -66,9 +68,14 @@ class Simulation:
         noise = self._draw(key, weights, obs, carry, length)
         act, step = self._actor(_with_noise, weights, noise), self._simulator.step
         end_value = None if keep_next_obs else np.zeros((length, len(restarted)), np.float32)
+        lost, is_blind = np.zeros((length, len(restarted)), bool), not _is_finite(obs)
         for i, t in enumerate(self._times(length, key.sharding if key.committed else None)):
-            sample, action, carry = act(t, obs, carry, ended)
+            # An action that is not finite could keep the simulator from recovering.
+            sample, action, carry = act(t, _zeroed(obs) if is_blind else obs, carry, ended)
             result, next_obs, live = step(action)
+            if is_suspect := is_blind or not _is_finite((result.reward, result.obs)):
+                result, next_obs, lost[i] = self._recover(obs, sample, result, next_obs, live)
+            is_blind = (is_suspect or next_obs is not result.obs) and not _is_finite(next_obs)
             fields = vars(result)
             if end_value is not None:
                 fields = fields | {"obs": None}
@@ -79,13 +86,13 @@ class Simulation:
             infos.append(result.info or {})
             obs = next_obs
             if carry is not None:
-                ended = result.terminated | result.truncated | ~live
+                ended = result.terminated | result.truncated | ~live | lost[i]
         self._bookmark = _bookmark(next_key, obs)
         if carry is not None:
             carry = jax.device_get(self.policy.model.reset_carry(carry, ended))
         seen, samples, results, live = jax.tree.map(lambda *x: np.array(x), *rows)
         steps = Agents().transition(seen, samples, TimeStep(**results))
-        steps = steps.replace(info=stack_by_name(infos) or None)
+        steps = steps.replace(info=stack_by_name(infos, np.nan) or None, _lost=lost)
         return Rollout(
             steps=steps.replace(mask=live, initial_carry=start.carry),
             end=Position(env_state=None, obs=obs, carry=carry),
@@ -97,14 +104,21 @@ class Simulation:
         """Plays rounds of one episode a copy: taking the first to end would favour short ones."""
         num_rounds = math.ceil(match.num_episodes / MAX_EVALUATION_ENVS)
         size, rounds = math.ceil(match.num_episodes / num_rounds), []
-        with contextlib.closing(self._env.open_for_evaluation(size)) as simulator:
-            for round_key in jax.random.split(key, num_rounds):
+        simulator = self._env.open_for_evaluation(size)
+        # Only a long wait is shown, as for a policy that never ends its episodes.
+        bar = progress_bar(desc="rljax: playing", unit=" steps", delay=5, leave=False)
+        with contextlib.closing(simulator), bar:
+            for i, round_key in enumerate(jax.random.split(key, num_rounds)):
                 scores = no_scores(np, size, self._env.example.replace(info=self.info_names))
-                for _, _, result, running in self._play(simulator, size, round_key, match):
-                    scores = add_step(np, scores, running, result)
+                for obs, _, result, running in self._play(simulator, size, round_key, match):
+                    scores = add_step(np, scores, running, obs, result)
                     self.info_names.update(result.info or ())
+                    done = (i + 1) * size - (playing := np.count_nonzero(running))
+                    bar.set_postfix_str(f"{done} of {match.num_episodes} episodes", refresh=False)
+                    bar.update(playing)
                 rounds.append(scores)
-        scores = {name: x.ravel() for name, x in stack_by_name(rounds).items()}
+        scores = {name: x.ravel() for name, x in stack_by_name(rounds, np.nan).items()}
+        scores |= {k: or_zero(x, np) for k, x in scores.items() if k.startswith("info_sum/")}
         return jax.device_put({name: x[: match.num_episodes] for name, x in scores.items()})
 
     def record(self, key: jax.Array, match: Match, max_steps: int) -> Trajectory:
@@ -114,12 +128,24 @@ class Simulation:
         def stack(*steps: np.ndarray) -> np.ndarray:
             return np.concatenate([*steps, *[np.zeros_like(steps[0])] * (max_steps - len(steps))])
 
-        infos = with_names([result.info or {} for _, _, result, _ in rows])
+        infos = with_names([result.info or {} for _, _, result, _ in rows], 0)
+        infos = jax.tree.map(partial(or_zero, xp=np), infos)
         rows = [
             (*row[:2], row[2].replace(info=x), row[3]) for row, x in zip(rows, infos, strict=True)
         ]
         obs, action, result, running = jax.tree.map(stack, *rows)
         return jax.device_put(Agents().transition(obs, action, result).replace(mask=running))
+
+    def _recover(
+        self, obs: PyTree, sample: PyTree, result: TimeStep, next_obs: PyTree, live: np.ndarray
+    ) -> tuple[TimeStep, PyTree, np.ndarray]:
+        """Restarts the copies that broke, if it can. Also returns which of the steps are lost."""
+        assert self._simulator is not None
+        is_broken, lost = find_glitches(Agents().transition(obs, sample, result), np)
+        rows = is_broken & live & ~(result.terminated | result.truncated)
+        if rows.any() and (fresh := self._simulator.restart(rows, next_obs)) is not None:
+            result, next_obs = result.replace(truncated=result.truncated | rows), fresh
+        return result, next_obs, lost & live
 
     def _resume(self, key: jax.Array, start: Position) -> tuple[Position, np.ndarray]:
         """Starts new episodes unless this state is the one that the last rollout left."""
@@ -171,16 +197,26 @@ class Simulation:
         return act
 
 
-def with_names(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Gives every row the names that any has. A name counts as 0 where it is absent."""
+def with_names(rows: Sequence[dict[str, Any]], absent: float) -> list[dict[str, Any]]:
+    """Gives every row the names that any has, with the value `absent` where it lacks one."""
     examples = {name: x for row in rows for name, x in row.items()}
-    zeros = {name: np.zeros_like(x) for name, x in examples.items()}
-    return [zeros | row for row in rows]
+    late = {name: x for name, x in examples.items() if not all(name in row for row in rows)}
+    blank = {name: np.full_like(x, absent) for name, x in late.items()}
+    return [blank | row for row in rows]
 
 
-def stack_by_name(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Each name's values along a new first axis, with 0 where a row lacks it."""
-    return jax.tree.map(lambda *x: np.array(x), *with_names(rows))
+def stack_by_name(rows: Sequence[dict[str, Any]], absent: float = 0) -> dict[str, Any]:
+    """Each name's values along a new first axis, with `absent` where a row lacks it."""
+    return jax.tree.map(lambda *x: np.array(x), *with_names(rows, absent))
+
+
+def _is_finite(tree: PyTree) -> bool:
+    """Quick enough for every step. A number that overflows when it is squared fails too."""
+    return all(math.isfinite(np.vdot(x, x)) for x in jax.tree.leaves(tree) if x.dtype.kind == "f")
+
+
+def _zeroed(tree: PyTree) -> PyTree:
+    return jax.tree.map(partial(np.nan_to_num, posinf=0, neginf=0), tree)
 
 
 def _act(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from rljax._acting.episodes import running_sums
 from rljax._algorithms.trajectory import Trajectory
+from rljax._core.conventions import live_only
 from rljax._core.records import PyTree
 from rljax._core.statistics import RunningStats, divide_by_root
 from rljax._core.trees import AxisName, is_float
@@ -108,20 +109,24 @@ def scale_rewards(stats: RunningStats, rewards: jax.Array, limit: float | None) 
     return divide_by_root(rewards, stats.variance + of_mean**2, limit)
 
 
-def running_returns(
-    stats: RunningStats, start: jax.Array, steps: Trajectory, gamma: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The discounted sum of the rewards so far, `[T, B]`, and the next `start`.
+def update_reward_stats(
+    stats: RunningStats, start: jax.Array, steps: Trajectory, gamma: jax.Array, axis_name: AxisName
+) -> tuple[RunningStats, jax.Array]:
+    """Merges in the discounted sum of the rewards so far. Also returns the next `start`.
 
-    It runs on past a time limit, as the critic's targets do, unless `stats` has an ε. A reward that
-    is not finite is passed over, and its own sum is not finite either.
+    The sum runs on past a time limit, as the critic's targets do, unless `stats` has an ε.
     """
-    live = jnp.ones_like(steps.terminated) if steps.mask is None else steps.mask
-    counts = live & jnp.isfinite(steps.reward)
+    rewards = steps.reward.astype(start.dtype)
+    counts = live_only(jnp.isfinite(rewards), steps.mask)
+    stats, is_usual = stats.screen(rewards, 0.0, counts, axis_name)
     returns, last = running_sums(
         start,
-        jnp.where(counts, steps.reward, 0).astype(start.dtype),
-        (steps.terminated | (steps.truncated & ~stats.is_unit_free)) & live,
+        jnp.where(is_usual, rewards, 0),
+        live_only(steps.terminated | (steps.truncated & ~stats.is_unit_free), steps.mask),
         jnp.where(counts, gamma, 1).astype(start.dtype),
     )
-    return jnp.where(counts, returns, steps.reward), jnp.where(jnp.isfinite(last), last, 0)
+    # A spike may be a real prize. It counts for a little, at its own step alone, so one that keeps
+    # coming widens the scale until it fits.
+    returns += jnp.where(is_usual, 0, jnp.sign(rewards) * stats.usual_reach)
+    stats = stats.merge(returns, counts & jnp.isfinite(returns), axis_name)
+    return stats, jnp.where(jnp.isfinite(last), last, 0)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rljax._acting.episodes import AGENT_RETURN, episode_metrics, name_agents
+from rljax._acting.episodes import AGENT_RETURN, episode_metrics, name_agents, or_zero
 from rljax._acting.policy import Policy, Weights, picker, random_action
 from rljax._acting.task import Task
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.records import PyTree, Record, static
-from rljax._core.trees import repeat, select
+from rljax._core.trees import all_finite, repeat, select
 from rljax.envs._protocol import TimeStep
 
 
@@ -28,20 +28,29 @@ class Match(Record):
     greedy: bool = static(True)
 
 
-def add_step(xp: Any, scores: Metrics, running: Any, result: TimeStep) -> Metrics:
-    """The episodes' metrics after one more step. `xp` is NumPy, or JAX's. A new name was 0."""
-    info, scores = result.info or {}, dict(scores)
-    for name, x in episode_metrics(result.reward, running, info, info).items():
-        old = scores.get(name, xp.zeros(len(running), "float32"))
-        new = x.astype(old.dtype) + (0 if name.startswith("info/") else old)
+def add_step(xp: Any, scores: Metrics, running: Any, obs: PyTree, result: TimeStep) -> Metrics:
+    """The episodes' metrics after one more step from `obs`. `xp` is NumPy, or JAX's.
+
+    A step that training would lose makes the return NaN.
+    """
+    info, scores, shape = result.info or {}, dict(scores), running.shape
+    is_sound = all_finite(obs, shape, xp) & (result.terminated | all_finite(result.obs, shape, xp))
+    reward = xp.where(is_sound.reshape(-1, *[1] * (result.reward.ndim - 1)), result.reward, xp.nan)
+    sums = {name: or_zero(x, xp) for name, x in info.items()}
+    for name, x in episode_metrics(reward, running, info, sums).items():
+        is_last = name.startswith("info/")
+        old = scores.get(name, xp.full(shape, xp.nan if is_last else 0, "float32"))
+        new = x.astype(old.dtype) + (0 if is_last else old)
         scores[name] = xp.where(running.reshape(-1, *[1] * (old.ndim - 1)), new, old)
     return scores
 
 
 def no_scores(xp: Any, size: int, example: TimeStep) -> Metrics:
-    info = dict.fromkeys(example.info or (), xp.zeros(size, "float32"))
+    info, sums = (
+        dict.fromkeys(example.info or (), xp.full(size, x, "float32")) for x in (xp.nan, 0)
+    )
     returns = xp.zeros((size, *example.reward.shape), float)
-    return episode_metrics(returns, xp.zeros(size, "int32"), info, info)
+    return episode_metrics(returns, xp.zeros(size, "int32"), info, sums)
 
 
 class Episodes(NamedTuple):
@@ -66,7 +75,7 @@ class Player:
         def step(loop: tuple[jax.Array, Episodes, Metrics]) -> tuple[jax.Array, Episodes, Metrics]:
             t, now, scores = loop
             after, _, result = self._step(jax.random.fold_in(step_key, t), now)
-            return t + 1, after, add_step(jnp, scores, now.running, result)
+            return t + 1, after, add_step(jnp, scores, now.running, now.obs, result)
 
         reset_key, step_key = jax.random.split(key)
         start = self._start(reset_key)

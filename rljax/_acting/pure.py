@@ -16,6 +16,7 @@ from rljax._algorithms.trajectory import Trajectory
 from rljax._core.distributions.base import draw_noise, sample_from_noise
 from rljax._core.records import PyTree
 from rljax._core.trees import merge_axes, select, size_in_bytes
+from rljax._learning.glitches import find_glitches
 from rljax._networks.contract import Output
 
 # The limits by which a `Plan` is chosen. Work is as `jaxprs.work` counts it.
@@ -91,13 +92,18 @@ class Actor:
         action = agents.to_envs(self.policy.to_action(out.distribution, sample))
         env_state, result = jax.vmap(self.task.step)(draws.step_keys, now.env_state, action)
 
-        ended = result.terminated | result.truncated
+        step = agents.transition(obs, sample, result)
+        is_broken, lost = find_glitches(step)
+        is_broken = agents.any(is_broken)
+        truncated = agents.spread(result.truncated | (is_broken & ~result.terminated))
+        step = step.replace(distribution=out.distribution, truncated=truncated, _lost=lost)
+
+        ended = result.terminated | result.truncated | is_broken
         env_state, next_obs = self._reset(draws.resets, ended, (env_state, result.obs))
         ended = agents.spread(ended)
         next_carry = self.policy.model.reset_carry(carry, ended)
         after = Position(env_state=env_state, obs=next_obs, carry=next_carry)
 
-        step = agents.transition(obs, sample, result).replace(distribution=out.distribution)
         if carry is not None or is_large:
             step = step.replace(value=out.value)
         if not is_large:

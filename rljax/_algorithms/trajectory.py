@@ -35,7 +35,9 @@ class Trajectory(Record):
             `next_value` is needed to bootstrap wherever an episode is cut and not terminated.
         distribution: The policy that chose the action.
         episode_step: `[T, B]`, the number of earlier steps in the episode.
-        mask: `[T, B]`, true on live steps. The others do not exist, whatever they hold.
+        mask: `[T, B]`, true on live steps. The others do not exist, whatever they hold. The
+            learner also masks a step whose observation or reward is not finite, or the successor
+            that it bootstraps from, and truncates the step before it.
         initial_carry: Leaves `[B, ...]`, a recurrent network's carry before the first step.
         extras: Any pytree with leaves `[T, B, ...]`, passed on to the algorithm.
         info: The environment's `info` at each step, as `Trainer.collect` gives it.
@@ -80,6 +82,8 @@ class Trajectory(Record):
     weight: ArrayLike = None
     # Where episodes ended before the flags of `context` rows moved, which the memory must know.
     _ended: ArrayLike = None
+    # The steps that the simulator got wrong, which `lost_steps` counts.
+    _lost: ArrayLike = None
 
 
 class Batch(Trajectory):

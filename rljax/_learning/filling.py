@@ -39,6 +39,7 @@ def fill_masked(steps: Trajectory) -> Trajectory:
         mask=mask,
         context=steps.context,
         _ended=steps._ended,
+        _lost=steps._lost,
         # A column with nothing to read is padding, and so is its carry.
         initial_carry=select(read.any(0), carry, jax.tree.map(jnp.zeros_like, carry)),
     )

@@ -25,7 +25,7 @@ from rljax._networks.contract import Output
 STEERING_KL = "<steering kl>"
 # These are means over all that trains. Every other metric leaves the inactive steps out.
 OF_ALL_STEPS = ("loss", "value_loss", "grad_norm")
-LEARNERS_METRICS = ("loss", "grad_norm", "explained_variance", "skipped_updates")
+LEARNERS_METRICS = ("loss", "grad_norm", "explained_variance", "skipped_updates", "lost_steps")
 
 
 class Gradient(Record):

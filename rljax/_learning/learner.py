@@ -67,7 +67,8 @@ class Learner:
         """Learns from a trajectory with leaves `[T, B, ...]`; returns the state and scalar metrics.
 
         The metrics are weighted means over the steps of the minibatches that were applied. One
-        with a non-finite loss or gradient changes nothing and counts in `skipped_updates`.
+        with a non-finite loss or gradient changes nothing and counts in `skipped_updates`. A step
+        whose observation or reward is not finite is masked, and counts in `lost_steps`.
         """
         if not isinstance(state, LearnerState):
             raise TypeError(f"state must be what learner.init gave, got a {type(state).__name__}")

@@ -13,8 +13,8 @@ from rljax._algorithms.trajectory import Batch, Trajectory, acting_steps, checke
 from rljax._core.checks import check_same_shape
 from rljax._core.conventions import live_only
 from rljax._core.records import PyTree, replace_unchecked, traced_fields
-from rljax._core.trees import AxisName, select, varying, with_fixed_dtypes
-from rljax._learning import values
+from rljax._core.trees import AxisName, select, sum_over_devices, varying, with_fixed_dtypes
+from rljax._learning import glitches, values
 from rljax._learning.batching import Batcher
 from rljax._learning.epochs import run_epochs
 from rljax._learning.filling import fill_inactive, fill_masked, with_weight
@@ -82,9 +82,16 @@ class Updater:
         return replace_unchecked(state, params=params, opt_state=optimizer.adopt(state.opt_state))
 
     def derive(
-        self, state: LearnerState, steps: Trajectory, end_value: jax.Array | None = None
+        self,
+        state: LearnerState,
+        steps: Trajectory,
+        end_value: jax.Array | None = None,
+        is_collected: bool = False,
     ) -> Trajectory:
-        """Fills masked rows, and in all that `steps` lacks. `end_value` is as in `with_values`."""
+        """Masks lost steps, and fills in masked rows and all that `steps` lacks.
+
+        `end_value` is as in `with_values`. If `is_collected`, the lost steps are marked already.
+        """
         if steps.initial_carry is not None and self.model.first_carry() is None:
             raise ValueError("trajectory.initial_carry is set, but the network is not recurrent")
         batcher = self.batcher(state)
@@ -94,11 +101,14 @@ class Updater:
                 steps = steps.replace(initial_carry=self.model.first_carries(steps.reward.shape[1]))
             if steps.context is not None:
                 steps = steps.replace(context=live_only(steps.context, steps.mask))
+            steps = steps if is_collected else glitches.with_lost(steps)
+            steps = glitches.contained(steps, has_memory=batcher.axis == 1)
             steps = varying(fill_masked(steps), self.placement.axis_name)
             if steps.episode_step is None:
                 steps = steps.replace(episode_step=values.count_episode_steps(steps))
             steps = values.with_outputs(batcher, state.params, steps)
-            return values.with_values(batcher, state, steps, end_value)
+            steps = values.with_values(batcher, state, steps, end_value)
+            return glitches.without_lost(steps, self.model.first_carry())
 
         roles = [roles_of(type(state)), TRAJECTORY, Role.COLUMNS], TRAJECTORY
         return self.placement.per_device(derive, *roles)(state, steps, end_value)
@@ -116,6 +126,8 @@ class Updater:
 
         `finish` and `after_update` see `episodes` among the metrics.
         """
+        counts = jnp.stack([steps._lost, steps.mask]).sum((1, 2), jnp.int32)
+        num_lost, num_live = sum_over_devices(counts, self._users_axis)
         state, batch, undone = self.estimate(key, state, steps, scale_rewards)
 
         algorithm, batcher = current_algorithm(state, self._users_axis), self.batcher(state)
@@ -125,7 +137,12 @@ class Updater:
             Role.WHOLE,
         )
         trained, opt_state, metrics, applied = epochs(key, state, batch)
-        metrics["skipped_updates"] += undone
+        is_all_lost = (num_lost > 0) & (num_live == 0)
+        planned = algorithm.num_epochs * algorithm.num_minibatches
+        metrics["skipped_updates"] = undone + jnp.where(
+            is_all_lost, planned, metrics["skipped_updates"]
+        )
+        metrics["lost_steps"] = num_lost
         state = state.replace(
             params=self.model.with_trained(state.params, trained),
             opt_state=opt_state,

@@ -59,7 +59,7 @@ class MovedLeaf(Change):
 
 @dataclasses.dataclass(frozen=True)
 class NewMetric(Change):
-    """A column of metrics.csv and a sweep's metric, NaN before; and 0 in `state.episodes`."""
+    """A column of metrics.csv and a sweep's metric, NaN before; 0 in a state or a count."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +114,8 @@ MIGRATIONS: tuple[Change, ...] = (
     NewLeaf(3, "mean_error", 0),
     NewLeaf(3, "var_error", 0),
     NewSetting(4, "max_steps", 100_000),
+    NewLeaf(4, "reach", 0),
+    NewMetric(4, "lost_steps"),
 )
 VERSION = max(change.version for change in MIGRATIONS)
 # What a file of any version means by lacking these. Versions 1 and 2, and bounds of ±1, have none.
@@ -166,7 +168,8 @@ def upgrade_leaves(
     upgraded = dict(stored)
     for name, leaf in wanted.items():
         if name not in stored:
-            if (value := _new_leaf(name, version, stored)) is not None:
+            is_count = getattr(leaf, "dtype", None) == np.int32
+            if (value := _new_leaf(name, is_count, version, stored)) is not None:
                 upgraded[name] = leaves.filled(name, leaf, value)
             continue
         is_raw = is_key(leaf) and stored[name].kind == "uint32"
@@ -175,7 +178,7 @@ def upgrade_leaves(
     return _stack_joints(upgraded, like) if version == 1 else upgraded
 
 
-def _new_leaf(name: str, version: int, stored: Collection[str]) -> float | None:
+def _new_leaf(name: str, is_count: bool, version: int, stored: Collection[str]) -> float | None:
     """What fills a leaf that came after `version`, or None for any other leaf."""
     for leaf in (*IMPLIED, *_since(version, NewLeaf)):
         if _ends_with(name, leaf.name):
@@ -188,7 +191,7 @@ def _new_leaf(name: str, version: int, stored: Collection[str]) -> float | None:
         prefix = other.removesuffix("num_episodes")
         is_beside = prefix != other and name.startswith(prefix)
         if is_beside and is_new_metric(name.removeprefix(prefix), version):
-            return 0 if _ends_with(prefix, "episodes/") else math.nan
+            return 0 if _ends_with(prefix, "episodes/") or is_count else math.nan
     return None
 
 

@@ -136,12 +136,12 @@ class HostRunner(Runner):
         return self.placement.program("iterate", iterate, [STATE, ROLLOUT], (STATE, Role.WHOLE))
 
     def _joined(self, state: TrainState, rollout: Rollout) -> Rollout:
-        """All processes' rollout, with zeros for the `info` names that this one has not met."""
+        """All processes' rollout, with NaN for the `info` names that this one has not met."""
         steps, known = rollout.steps, set(state.actors.info_sum or ())
         new = set(steps.info or ()) - known
         names = known | (new if self.placement.process is None else _over_processes(new))
         self._simulation.info_names |= names
-        info = dict.fromkeys(names, np.zeros_like(steps.reward)) | (steps.info or {})
+        info = dict.fromkeys(names, np.full_like(steps.reward, np.nan)) | (steps.info or {})
         rollout = rollout.replace(steps=steps.replace(info=info or None))
         return self.placement.from_process(ROLLOUT, rollout)
 
@@ -161,6 +161,7 @@ class HostRunner(Runner):
                 terminated=zeros > 0,
                 truncated=zeros > 0,
                 mask=zeros == 0,
+                _lost=zeros > 0,
                 next_obs=next_obs,
                 info=state.actors.info_sum,
             )

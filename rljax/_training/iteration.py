@@ -18,6 +18,7 @@ from rljax._acting.episodes import (
     is_episodic,
     name_agents,
     no_episodes,
+    or_zero,
     tally,
 )
 from rljax._acting.play import Match
@@ -25,6 +26,7 @@ from rljax._acting.policy import Policy, Weights
 from rljax._algorithms.algorithm import Algorithm, Metrics
 from rljax._algorithms.schedules import at_iteration
 from rljax._algorithms.trajectory import Trajectory, acting_steps
+from rljax._core.conventions import live_only
 from rljax._core.records import PyTree, label_fields
 from rljax._core.statistics import Counter, RunningStats
 from rljax._core.trees import repeat
@@ -99,7 +101,7 @@ class Runner(abc.ABC):
         acted = state if state.acting is None else state.replace(**vars(state.acting))
         count = self.placement.per_device(self._count, [STATE, ROLLOUT], (STATE, TRAJECTORY))
         state, steps = count(state, rollout)
-        return state, self.updater.derive(acted, steps, rollout.end_value)
+        return state, self.updater.derive(acted, steps, rollout.end_value, is_collected=True)
 
     def scale_rewards(self, state: TrainState, steps: Trajectory) -> tuple[TrainState, Trajectory]:
         if state.reward_stats is None:
@@ -117,15 +119,15 @@ class Runner(abc.ABC):
             obs=as_seen(raw.obs),
             next_obs=None if raw.next_obs is None else as_seen(raw.next_obs),
             episode_step=episode_step,
+            info=jax.tree.map(or_zero, raw.info),
         )
+        # Not of an inactive agent: a dead one's observation is often blank.
+        counted = live_only(~raw._lost, acting_steps(raw))
         return state.replace(
             key=self.keys(state.key).next,
             actors=self.placement.pin(Role.ROWS, actors),
             episodes=episodes,
-            # Not of an inactive agent: a dead one's observation is often blank.
-            obs_stats=normalizers.update_obs_stats(
-                state.obs_stats, raw.obs, acting_steps(raw), axis_name
-            ),
+            obs_stats=normalizers.update_obs_stats(state.obs_stats, raw.obs, counted, axis_name),
             step_count=state.step_count.add(episodes["num_steps"]),
             acting=None if state.acting is None else weights_of(state),
         ), self.placement.pin(TRAJECTORY, steps)
@@ -143,10 +145,13 @@ class Runner(abc.ABC):
     def _scale_rewards(self, state: TrainState, steps: Trajectory) -> tuple[TrainState, Trajectory]:
         assert state.reward_stats is not None
         gamma = at_iteration(state.algorithm.gamma, state.iteration)
-        returns, last = normalizers.running_returns(
-            state.reward_stats, state.actors.discounted_return, steps, gamma
+        stats, last = normalizers.update_reward_stats(
+            state.reward_stats,
+            state.actors.discounted_return,
+            steps,
+            gamma,
+            self.placement.axis_name,
         )
-        stats = state.reward_stats.update(returns, steps.mask, self.placement.axis_name)
         state = state.replace(
             reward_stats=stats, actors=state.actors.replace(discounted_return=last)
         )

@@ -199,7 +199,8 @@ class Trainer:
 
         Returns:
             `episode_return`, `episode_length`, `info/<name>`, `info_sum/<name>` and with several
-            agents `agent_return/<i>`, each `[num_episodes]`.
+            agents `agent_return/<i>`, each `[num_episodes]`. The return is NaN if an observation or
+            a reward was not finite, and `info/<name>` if the last step did not report it.
         """
         key = as_key(key)
         check_int("num_episodes", num_episodes)

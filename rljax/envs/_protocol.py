@@ -79,8 +79,12 @@ class Simulator(Protocol):
         """Returns `(timestep, obs, live)`, in arrays that no later step overwrites.
 
         `timestep.obs` is the true successor and `obs` is what to act on next. `live` is false
-        where the simulator spent this step on a reset and ignored the action.
+        where the simulator spent this step on a reset and ignored the action. An entry of `info`
+        is NaN where a copy did not report it.
         """
+
+    def restart(self, rows: Any, obs: PyTree) -> PyTree | None:
+        """Starts new episodes in the copies `rows` and puts them in `obs`; `None` if it cannot."""
 
     def close(self) -> None:
         """Releases the copies."""

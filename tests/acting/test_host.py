@@ -48,6 +48,7 @@ def test_a_reset_row_counts_in_no_loss_statistic_or_total():
         trainer, state = start(env, rollout_length=length, **options)
         # The trial run that seeds these differs between the modes.
         first = state.obs_stats.replace(mean=np.zeros(2, "f"), var=np.ones(2, "f"))
+        first = first.replace(reach=np.zeros(2, "f"))
         state, metrics = trainer.run(state.replace(obs_stats=first), 2)
         return state.params, state.obs_stats, state.reward_stats, state.steps, metrics
 

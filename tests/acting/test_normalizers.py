@@ -29,7 +29,7 @@ def test_a_large_mean_does_not_cancel_the_variance():
 
 
 def test_a_sample_that_overflows_when_squared_is_left_out():
-    stats = RunningStats.like(jnp.zeros(())).update(jnp.float32([[1, 3]]), None, None)
+    stats = RunningStats.like(jnp.zeros(()), 1e-8).update(jnp.float32([[1, 3]]), None, None)
     after = stats.update(jnp.float32([[1e30, 0]]), None, None)
     assert_close((after.mean, after.var), (stats.mean, stats.var), 0)
 
@@ -73,8 +73,9 @@ def test_the_running_return_passes_a_time_limit_except_in_cleanrls_arithmetic(ep
         obs=ones, action=ones, reward=ones, terminated=at == 3, truncated=at == 1
     )
     stats = RunningStats.like(jnp.zeros(()), epsilon)
-    returns, last = normalizers.running_returns(stats, jnp.zeros(1), steps, 0.5)
-    assert_close((returns[:, 0], last), (np.array([1, 1.5, *after_limit, 1]), np.ones(1)))
+    stats, last = normalizers.update_reward_stats(stats, jnp.zeros(1), steps, 0.5, None)
+    returns = np.array([1, 1.5, *after_limit, 1])
+    assert_close((stats.mean, stats.var, last), (returns.mean(), returns.var(), np.ones(1)))
 
 
 @pytest.mark.parametrize("unit_free", [False, True])

@@ -133,10 +133,11 @@ def test_a_schedule_counts_updates_and_new_values_compile_nothing():
     assert states[3].iteration == 3
 
 
-@pytest.mark.parametrize("field", ["reward", "obs", "next_obs"])
+@pytest.mark.parametrize("field", ["value", "next_value"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_non_finite_data_skips_the_update_and_training_goes_on(field, bad):
-    steps = random_trajectory(terminated=np.zeros((6, 4), bool))
+def test_a_non_finite_value_skips_the_update_and_training_goes_on(field, bad):
+    zeros = np.zeros((6, 4), np.float32)
+    steps = random_trajectory(terminated=zeros > 0, value=zeros, next_value=zeros)
     state = LEARNER.init(KEY, rljax.PPO(), OBS)
     spoilt = getattr(steps, field).copy()
     spoilt[2, 1] = bad

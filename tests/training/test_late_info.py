@@ -34,14 +34,17 @@ def test_the_column_appears_and_stays(mode, overlap, tmp_path):
     first = trainer.init(KEY, rljax.VPG())
     state, metrics = trainer.run(first, 4)
     assert first.actors.info_sum is None
-    for name in "info/is_success", "info_sum/is_success":
-        assert metrics[name].tolist() == [0, 0, 0.5, 0.5]
-    assert trainer.evaluate(KEY, state, 2)["info/is_success"].tolist() == [0, 0]
+    # The one is a mean of the episodes that report it, and the other a sum of what they report.
+    assert metrics["info/is_success"].tolist() == [0, 0, 1, 1]
+    assert metrics["info_sum/is_success"].tolist() == [0, 0, 0.5, 0.5]
+    played = trainer.evaluate(KEY, state, 2)
+    assert np.isnan(played["info/is_success"]).all() and not played["info_sum/is_success"].any()
+    assert trainer.collect(state)[1].info["is_success"].tolist() == [[0, 0], [0, 0], [0, 1]]
     # Resuming starts new episodes, which do not show the name at first.
     trainer = trainer_of(mode, overlap=overlap)
     rljax.save(tmp_path / "state.safetensors", state)
     again = trainer.run(rljax.load(tmp_path / "state.safetensors", like=first), 3)[1]
-    assert again["info/is_success"].tolist() == [0, 0, 0.5]
+    assert again["info_sum/is_success"].tolist() == [0, 0, 0.5]
 
 
 def test_evaluation_and_a_recording_take_a_name_that_comes_late():

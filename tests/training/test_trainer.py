@@ -135,8 +135,7 @@ def test_non_finite_data_reaches_no_weight_or_statistic(fault, value):
     trainer = rljax.Trainer(env, linear(), **settings)
     start = trainer.init(KEY, PPO)
     state, metrics = trainer.run(start, 50)
-    skipped = metrics["skipped_updates"]
-    assert 0 < (skipped > 0).sum() < 40 and not skipped[np.argmax(skipped) :].all()
+    assert 0 < (metrics["lost_steps"] > 0).sum() < 40 and not metrics["skipped_updates"].any()
     kept = state.params, state.opt_state, state.obs_stats, state.reward_stats
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(kept))
     assert distance(state.params, start.params) > 0.01
@@ -332,10 +331,10 @@ def test_another_trainer_acts_with_the_statistics_of_the_state(started):
 
 
 @pytest.mark.parametrize("truncate", [True, False])
-def test_an_infinite_final_observation_is_skipped_unless_the_task_ended(truncate):
+def test_an_infinite_final_observation_is_lost_unless_the_task_ended(truncate):
     env = Clock(length=2, truncate=truncate, fault="obs", value=np.inf)
     trainer = rljax.Trainer(env, rljax.mlp(env.action_space, hidden_sizes=(2,)), rollout_length=128)
     start = trainer.init(KEY, rljax.VPG())
     state, metrics = trainer.run(start, 1)
-    assert metrics["skipped_updates"] == truncate
-    assert (distance(state.params, start.params) == 0) == truncate
+    assert (metrics["lost_steps"] > 0) == truncate and not metrics["skipped_updates"]
+    assert 0 < distance(state.params, start.params) < 1

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from rljax._core.records import PyTree
@@ -96,6 +97,16 @@ class Pool(VectorSimulator):
         self._game_over = np.zeros(pool.num_envs, bool)
         self._score, self._last_score = np.zeros(pool.num_envs), np.full(pool.num_envs, np.nan)
         return self.envs.reset()
+
+    def _start_rows(self, rows: np.ndarray) -> tuple[Any, Info] | None:
+        # A wrapper expects all copies at once.
+        if self.envs is not self.envs.unwrapped:
+            return None
+        raw, info = self.envs.reset(np.flatnonzero(rows).astype(np.int32))
+        self._score[rows] = 0
+        places = np.zeros(len(rows), int)
+        places[info["env_id"]] = np.arange(len(info["env_id"]))
+        return jax.tree.map(lambda x: x[places], (raw, info))
 
     def _advance(self, action: Any) -> tuple[Any, ...]:
         obs, reward, terminated, truncated, info = super()._advance(action)

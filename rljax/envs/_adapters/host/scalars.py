@@ -23,7 +23,7 @@ def reward_and_flags(reward: Any, terminated: Any, truncated: Any, dtype: type) 
 
 
 def columns(info: Info, rows: np.ndarray, ignored: tuple[str, ...] = ()) -> Columns:
-    """The scalars that the copies `rows` report: float32 `[B]`, and 0 where absent.
+    """The scalars that the copies `rows` report: float32 `[B]`, and NaN where absent.
 
     In `info`, `_name` marks the copies that have `name`. A nested name becomes `outer/inner`.
     """
@@ -41,7 +41,7 @@ def columns(info: Info, rows: np.ndarray, ignored: tuple[str, ...] = ()) -> Colu
                 # NumPy's own booleans arrive in an array of objects.
                 present = present & [isinstance(x, _NUMBER) for x in values]
             if count := np.count_nonzero(present):
-                values = values if count == len(rows) else np.where(present, values, 0)
+                values = values if count == len(rows) else np.where(present, values, np.nan)
                 found[name] = values.astype(np.float32)
     return found
 
@@ -55,7 +55,7 @@ def join_scalars(infos: Sequence[Info]) -> Info:
                 isinstance(x, np.ndarray) and x.shape in ((), (1,)) and x.dtype.kind in "biuf"
             ):
                 if name not in joined:
-                    joined[name] = np.zeros(len(infos), np.float32)
+                    joined[name] = np.full(len(infos), np.nan, np.float32)
                 joined[name][i] = x.item() if isinstance(x, np.ndarray) else x
             elif isinstance(x, dict) and name not in joined:
                 joined[name] = join_scalars([other.get(name) or {} for other in infos])

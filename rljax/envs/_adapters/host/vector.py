@@ -53,13 +53,14 @@ class VectorSimulator:
         self.known_layout = functools.cache(self.layout)
         self._encode = observation_encoder(space, np, self.known_layout)
         self._all = np.ones(envs.num_envs, bool)
-        # The scalars to report, as zeros; `None` reports whatever comes.
+        self._absent = np.full(envs.num_envs, np.nan, np.float32)
+        # The scalars to report, as NaNs; `None` reports whatever comes.
         self._blank: Columns | None = None
         self._grows = False
 
     def report(self, names: Sequence[str], *, grow: bool) -> None:
         """Sets the names in `info`; with `grow`, any other that turns up joins them."""
-        self._blank = {name: np.zeros(len(self._all), np.float32) for name in names}
+        self._blank = dict.fromkeys(names, self._absent)
         self._grows = grow
 
     def layout(self, shape: Shape) -> Shape | None:
@@ -94,18 +95,22 @@ class VectorSimulator:
             elif self.mode == "SameStep":
                 successor = _where(ended, self._final_observations(info, ended), obs)
             else:
-                raw, info = self.envs.reset(options={"reset_mask": ended.copy()})
-                obs = _where(ended, self._observe(raw, self._joined(info)), obs)
+                obs = self.restart(ended, obs)
         timestep = TimeStep(
             obs=successor, reward=reward, terminated=terminated, truncated=truncated, info=reported
         )
         return timestep, obs, live
 
+    def restart(self, rows: np.ndarray, obs: PyTree) -> PyTree | None:
+        if (started := self._start_rows(rows)) is None:
+            return None
+        return _where(rows, self._observe(started[0], self._joined(started[1])), obs)
+
     def close(self) -> None:
         self.envs.close()
 
     def _scalars(self, info: Info, live: np.ndarray, ended: np.ndarray) -> Columns:
-        """The numbers that this step reported, as `[B]` with 0 where absent."""
+        """The numbers that this step reported, as `[B]` with NaN where absent."""
         if self._blank == {} and not self._grows and not np.count_nonzero(ended):
             return {}
         if "action_mask" in info and not (self._mask_in_info or self._mask_in_obs):
@@ -124,11 +129,18 @@ class VectorSimulator:
         if self._blank is None or found.keys() == self._blank.keys():
             return found
         if self._grows:
-            self._blank = {name: np.zeros_like(x) for name, x in found.items()} | self._blank
-        return {name: found.get(name, zeros) for name, zeros in self._blank.items()}
+            self._blank = dict.fromkeys(found, self._absent) | self._blank
+        return {name: found.get(name, self._absent) for name in self._blank}
 
     def _start(self, seed: int) -> tuple[Any, Info]:
         return self.envs.reset(seed=seed)
+
+    def _start_rows(self, rows: np.ndarray) -> tuple[Any, Info] | None:
+        # Any other class, or a wrapper, may take the request for a reset of all copies.
+        is_gymnasiums = self.envs is self.envs.unwrapped and hasattr(self.envs, "env_fns")
+        if self.mode != "Disabled" and not is_gymnasiums:
+            return None
+        return self.envs.reset(options={"reset_mask": rows.copy()})
 
     def _advance(self, action: Any) -> tuple[Any, ...]:
         *result, info = self.envs.step(action)

@@ -1,0 +1,13 @@
+"""The progress bar."""
+
+import sys
+from typing import Any
+
+
+def progress_bar(**options: Any) -> Any:
+    """tqdm's, which in a notebook is its widget."""
+    from tqdm.auto import tqdm
+
+    # A log file does not need ten lines a second.
+    interval = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30
+    return tqdm(unit_scale=True, dynamic_ncols=True, miniters=0, mininterval=interval, **options)

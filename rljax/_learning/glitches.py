@@ -1,0 +1,73 @@
+"""A step that the simulator got wrong is *lost*: it is masked, and costs no other step."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from rljax._algorithms.trajectory import Trajectory
+from rljax._core.conventions import live_only
+from rljax._core.records import PyTree
+from rljax._core.returns import shift_values
+from rljax._core.trees import all_finite, is_float, repeat, select
+from rljax._learning.filling import fill_masked
+
+
+def find_glitches(steps: Trajectory, xp: Any = jnp) -> tuple[Any, Any]:
+    """The steps whose numbers are not finite, and those of them that the simulator is to blame for.
+
+    `steps` has any leading axes, and `xp` is NumPy or JAX's.
+    """
+    reward = steps.reward
+    is_blind = ~all_finite(steps.obs, reward.shape, xp)
+    goes_on = steps.terminated | all_finite(steps.next_obs, reward.shape, xp)
+    is_broken = is_blind | ~xp.isfinite(reward) | ~goes_on
+    # What follows from an action that is not finite is the network's fault, and skips the update.
+    is_fair = is_blind | all_finite(steps.action, reward.shape, xp)
+    return is_broken, is_broken & (is_fair if steps.active is None else is_fair | ~steps.active)
+
+
+def with_lost(steps: Trajectory) -> Trajectory:
+    """Marks the lost steps of a user's trajectory, as a collector marks its own."""
+    lost = find_glitches(steps)[1]
+    if steps.next_obs is None:
+        is_blind = ~all_finite(steps.obs, lost.shape)
+        lost |= _comes_next(is_blind, steps.mask) & ~(steps.terminated | steps.truncated)
+    lost = live_only(lost, steps.mask)
+    return steps.replace(_lost=lost if steps._lost is None else lost | steps._lost)
+
+
+def contained(steps: Trajectory, has_memory: bool) -> Trajectory:
+    """Ends an episode at each lost step. It stays live for now, as a successor to be valued."""
+    obs, next_obs = steps.obs, steps.next_obs
+    if next_obs is not None and any(map(is_float, jax.tree.leaves(next_obs))):
+        next_obs = select(all_finite(next_obs, steps.reward.shape), next_obs, obs)
+    if has_memory:
+        # Attention would spread a NaN over the whole sequence.
+        obs = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0) if is_float(x) else x, obs)
+    return steps.replace(obs=obs, next_obs=next_obs, truncated=steps.truncated | steps._lost)
+
+
+def without_lost(steps: Trajectory, first_carry: PyTree) -> Trajectory:
+    """Masks the lost steps, once all have their values. The end moves to the step before."""
+    lost, carry = live_only(steps._lost, steps.mask), steps.initial_carry
+    live = jnp.ones_like(lost) if steps.mask is None else steps.mask
+    if carry is not None:
+        is_first = (lost & (live.cumsum(0) == 1)).any(0)
+        carry = select(is_first, repeat(first_carry, len(is_first)), carry)
+    is_blank = steps.terminated & ~jnp.isfinite(steps.next_value)
+    return fill_masked(
+        steps.replace(
+            mask=live & ~lost,
+            context=None if steps.context is None else steps.context & ~lost,
+            truncated=steps.truncated | (_comes_next(lost, steps.mask) & ~steps.terminated),
+            next_value=jnp.where(is_blank, steps.value, steps.next_value),
+            initial_carry=carry,
+        )
+    )
+
+
+def _comes_next(flags: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """Whether the next live step is flagged."""
+    x = flags.astype(jnp.float32)
+    return shift_values(x, jnp.zeros_like(x[0]), mask=mask) > 0
