@@ -188,19 +188,24 @@ def flat(tree):
     return [float(x) for leaf in jax.tree.leaves(tree) for x in np.ravel(leaf)]
 
 
-def run_command(name):
-    sys.argv[1:] = [*COMMANDS[name], "--out", name]
-    with contextlib.chdir(FOLDER):
+def run_command(words, folder):
+    sys.argv[1:] = [*words, "--out", folder.name]
+    with contextlib.chdir(folder.parent):
         try:
             runpy.run_module("rljax", run_name="__main__")
         except SystemExit as exit:
             assert not exit.code
-    for path in (FOLDER / name).iterdir():
+    for path in folder.iterdir():
         if path.name == ".lock" or path.suffix == ".png":
             path.unlink()
         elif path.suffix in (".json", ".jsonl"):
             # The opponent's path was stored whole. The tests put their own folder back before it.
-            path.write_text(path.read_text().replace(f"{FOLDER.resolve()}/", ""))
+            path.write_text(path.read_text().replace(f"{folder.parent.resolve()}/", ""))
+
+
+def write_expected(folder, expected):
+    lines = [f"{json.dumps(name)}: {json.dumps(x)}" for name, x in expected.items()]
+    (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def write():
@@ -220,12 +225,11 @@ def write():
         expected[f"learner-{name}"] = behaviour(network, state.params, waves(3, 3))
         later, _ = learner.update(key, state, trajectory(2))
         expected[f"learner-{name}, updated"] = flat(later.params)
-    for name in COMMANDS:
-        run_command(name)
+    for name, words in COMMANDS.items():
+        run_command(words, FOLDER / name)
         trainer, state = rljax.load_run(FOLDER / name)
         expected[name] = behaviour(*trainer.policy(state), observations(name))
-    lines = [f"{json.dumps(name)}: {json.dumps(x)}" for name, x in expected.items()]
-    (FOLDER / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write_expected(FOLDER, expected)
 
 
 if __name__ == "__main__":

@@ -43,9 +43,9 @@ def assert_whole(state, path, run_axes=0):
         assert any(np.array_equal(x, tensor, equal_nan=True) for x in windows), name
 
 
-def assert_acts_as(name, network, params, observations):
+def assert_acts_as(name, network, params, observations, expected=EXPECTED):
     actual = behaviour(network, params, observations)
-    np.testing.assert_allclose(actual, EXPECTED[name], rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(actual, expected[name], rtol=1e-5, atol=1e-6)
 
 
 def assert_trained_on(before, after):
