@@ -3,8 +3,9 @@
 docs/recipe.md gives each choice's measured worth.
 """
 
+import dataclasses
+import inspect
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +18,13 @@ from rljax._algorithms.algorithm import Algorithm
 from rljax._core.checks import check_int
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, check_space
+from rljax._core.trees import named_entries
+from rljax._learning.mesh import placement_for
 from rljax._networks.contract import RecurrentNetwork, split_action_mask
-from rljax._storage import runs
-from rljax._storage.schema import Settings, options_of
+from rljax._storage import presets, runs, schema
+from rljax._storage.schema import Settings
 from rljax._training.trainer import Trainer
+from rljax.envs._adapters.host.observations import channels_last
 from rljax.envs._protocol import Env, HostEnv
 
 STEPS = 1_000_000
@@ -68,8 +72,7 @@ class Traits(NamedTuple):
 
     @property
     def privileged(self) -> list[str]:
-        names = self.features if isinstance(self.features, Mapping) else ()
-        return [name for name in PRIVILEGED if name in names]
+        return [name for name in PRIVILEGED if name in named_entries(self.features)]
 
 
 def recipe(env: Env | HostEnv, steps: float = STEPS, **trainer_options: Any) -> Recipe:
@@ -95,44 +98,91 @@ def recipe(env: Env | HostEnv, steps: float = STEPS, **trainer_options: Any) -> 
         raise TypeError(f"env must be an rljax.Env, such as rljax.envs.make gives, got {env!r}")
     check_space("env.action_space", env.action_space)
     steps = int(steps) if isinstance(steps, float) and steps.is_integer() else steps
-    sizes = {x: trainer_options[x] for x in ("num_envs", "rollout_length") if x in trainer_options}
-    for name, size in (sizes | {"steps": steps}).items():
-        check_int(name, size)
-    given = sizes | {"steps": steps, "algorithm": "ppo"}
-    if isinstance(mesh := trainer_options.get("mesh"), jax.sharding.Mesh):
-        given["devices"] = mesh.size
-    if isinstance(trainer_options.get("network"), RecurrentNetwork):
-        given["network"] = "gru"
-    settings = choose(traits_of(env), given)
+    given = {x: trainer_options[x] for x in runs.OF_TRAINER if x in trainer_options}
+    given["steps"] = steps
+    for name in ("steps", "num_envs", "rollout_length"):
+        check_int(name, given.get(name, 1))
+    placement = placement_for(*map(trainer_options.get, ("mesh", "param_specs", "batch_axes")))
+    given["devices"] = placement.num_copies * placement.num_shards
+    if "network" in trainer_options:
+        # Of the caller's own network, the other settings depend only on whether it has a memory.
+        is_recurrent = isinstance(trainer_options["network"], RecurrentNetwork)
+        given["network"] = "gru" if is_recurrent else "mlp"
+    settings = complete(traits_of(env), given)
     if steps < (batch := runs.batch_size(settings)):
         raise ValueError(
             f"steps={steps} is less than one iteration, which takes {batch}; raise it, or lower "
             "num_envs or rollout_length"
         )
-    options = {name: settings[name] for name in runs.OF_TRAINER if name in settings}
-    options["network"] = runs.make_network(env, settings)
-    trainer = Trainer(env, **options | trainer_options)
+    options = {name: settings[name] for name in runs.OF_TRAINER} | trainer_options
+    if "network" not in options:
+        options["network"] = runs.make_network(env, settings)
+    trainer = Trainer(env, **options)
     return Recipe(trainer, runs.make_algorithms([settings])[0], int(steps // batch))
 
 
-def choose(task: Traits, given: Settings) -> Settings:
+def complete(task: Traits, given: Settings) -> Settings:
+    """A new run's settings: the `given` ones, over the recipe's or a preset's, over the defaults.
+
+    They are keyed as in config.json. Python and the command both come here, and add no default.
+    """
+    given = {name: schema.DEFAULTS[name] for name in ("algorithm", "devices")} | given
+    chosen = _preset(task, given) if given.get("preset") else _choose(task, given)
+    settings = _defaults(task, chosen["algorithm"], chosen["network"]) | chosen
+    # What would have nothing to act on is off, unless it was asked for.
+    if not task.numbers(settings["unit_free"]):
+        settings["normalize_obs"] = False
+    if not settings["normalize_rewards"]:
+        settings["reward_clip"] = None
+    return settings | given
+
+
+def _defaults(task: Traits, algorithm: str, network: str) -> Settings:
+    """What holds where neither the recipe nor a preset has a value."""
+    options = inspect.signature(schema.NETWORKS[network]).parameters
+    defaults = {name: options[name].default for name in schema.NETWORK if name in options}
+    defaults |= {x.name: x.default for x in dataclasses.fields(schema.ALGORITHMS[algorithm])}
+    defaults |= {name: defaults[name].__name__ for name in ("activation", "optimizer")}
+    defaults |= {"hidden_sizes": list(defaults["hidden_sizes"]), "critic_only": task.privileged}
+    return schema.DEFAULTS | defaults | {"opponent": "random" if task.is_game else None}
+
+
+def _preset(task: Traits, given: Settings) -> Settings:
+    """The `given` settings, and the others of the preset that they name."""
+    name, algorithm = given["preset"], given["algorithm"]
+    actions = "continuous" if task.num_reals else "discrete"
+    preset = presets.NAMED[name].get(actions, {}).get(algorithm)
+    if preset is None:
+        raise ValueError(f"the preset {name} has no set-up for {algorithm} on {actions} actions")
+    if task.pictures and "network" not in given:
+        raise ValueError(
+            f"the preset {name} has no set-up for pixels: its network is a 64-64 MLP. Leave the "
+            "preset out, or keep its other settings with --network cnn"
+        )
+    # A rate that falls to 0 must end with the run.
+    length = None if given.get("desired_kl") else (preset | given)["steps"]
+    return preset | {"anneal_steps": length} | given
+
+
+def _choose(task: Traits, given: Settings) -> Settings:
     """The `given` settings, and others that suit them and the task."""
     settings = dict(given)
 
     def default(**values: Any) -> None:
         settings.update(values | settings)
 
-    default(steps=STEPS, num_envs=16)
+    devices = settings["devices"]
+    default(steps=STEPS, num_envs=math.ceil(16 / devices) * devices)
     # A batch of 2,048 steps, or a thousandth of a larger budget.
     length = max(2048, settings["steps"] / 1000) / settings["num_envs"]
     default(rollout_length=_power_of_two(length, 32, 128))
     batch = runs.batch_size(settings)
 
-    # An entry of two axes is as often a table as a picture.
-    default(network="cnn" if any(x.ndim == 3 for x in task.pictures) else "mlp")
+    if "network" not in settings:
+        settings["network"] = _network_for(task)
     numbers = task.numbers(settings.get("unit_free", True))
     are_pixels = all(x.dtype == jnp.uint8 and x in task.pictures for x in numbers)
-    default(normalize_obs=not are_pixels, normalize_rewards=True, critic_only=task.privileged)
+    default(normalize_obs=not are_pixels, normalize_rewards=True)
     default(anneal_steps=None if settings.get("desired_kl") else settings["steps"], anneal_to=0.1)
     # In self-play, a small bonus gives a player that knows few openings.
     default(entropy_coef=0.0 if task.num_reals else 0.3 if task.is_game else 0.01)
@@ -153,10 +203,11 @@ def choose(task: Traits, given: Settings) -> Settings:
         # Unless it starts gently, a fast learner stops exploring before it meets a rare reward.
         warmup = min(settings["anneal_steps"] // batch // 3, warmup)
         default(warmup_steps=warmup * batch, horizon_growth=growth)
-    # A recurrent network's minibatch holds whole sequences.
-    sequences = max(settings["num_envs"] // settings.get("devices", 1), 1)
-    most = min(sequences, 32) if "carry_size" in options_of(settings["network"]) else 32
-    default(num_minibatches=_power_of_two(math.sqrt(batch / 32), 4, most))
+    # Each device gives every minibatch a sample, which for a recurrent network is a whole sequence.
+    samples = max(settings["num_envs"] // devices, 1)
+    if "carry_size" not in schema.options_of(settings["network"]):
+        samples *= settings["rollout_length"]
+    default(num_minibatches=_power_of_two(math.sqrt(batch / 32), 4, min(samples, 32)))
     if task.num_reals > 1 and settings["network"] == "mlp":
         default(hidden_sizes=[128, 128])
     if settings.get("hidden_sizes") != [] or settings["network"] == "cnn":
@@ -165,6 +216,21 @@ def choose(task: Traits, given: Settings) -> Settings:
         # σ is 1 for one number and 0.5 for six: the noise of many adds up.
         default(initial_log_scale=round(-0.39 * math.log(task.num_reals), 2) + 0.0)
     return settings
+
+
+def _network_for(task: Traits) -> str:
+    """`cnn` for pictures, which must be laid out as it reads them."""
+    # An entry of two axes is as often a table as a picture.
+    shapes = [x.shape for x in task.pictures if x.ndim > 2]
+    for shape in shapes:
+        if len(shape) > 3 or min(shape[:2]) < PIXELS or channels_last(shape, stacked=False):
+            raise ValueError(
+                f"the observation has a picture of shape {shape}, but cnn reads [height, width, "
+                "channels]. Move its channels and any stacked frames to one last axis, as the "
+                "Wrapper in docs/recipe.md does. If it is no picture, choose the network yourself, "
+                "with network=rljax.mlp(env.action_space) or --network mlp"
+            )
+    return "cnn" if shapes else "mlp"
 
 
 def traits_of(env: Env | HostEnv) -> Traits:

@@ -1,17 +1,178 @@
 """`rljax.recipe`: what it chooses, and that it learns beside every other feature."""
 
+import collections
+import contextlib
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import rljax
-from rljax import _recipe
-from rljax._cli import build
+from rljax import _cli, _recipe
+from rljax._cli import build, flags, pictures
 from rljax._storage import runs
-from tests.support import assert_close
+from tests.storage.released_2 import Heater
+from tests.support import assert_close, run_python
+from tests.test_docs import blocks
 from tests.training.teams import Bids, Copies, Relay
 from tests.training.toys import KEY, Clock, Guess, score
+
+Sensors = collections.namedtuple("Sensors", ["state", "privileged_state"])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Readings:
+    state: jax.Array
+    privileged_state: jax.Array
+
+
+def acting(space):
+    return type("Acting", (Clock,), {"action_space": space})()
+
+
+def showing(shape, dtype=jnp.uint8):
+    return Guess(lambda coin: jnp.full(shape, coin, dtype))
+
+
+def with_secret(kind):
+    return Guess(lambda coin: kind(state=jnp.ones(2), privileged_state=jnp.full(3, coin, float)))
+
+
+def mesh_of(count):
+    return jax.sharding.Mesh(np.array(jax.devices()[:count]), ("devices",))
+
+
+SECRET = dict(critic_only=["privileged_state"])
+# A task, the arguments from Python, the same as flags, and settings that docs/recipe.md promises.
+CELLS = {
+    "discrete": (Clock, {}, "", dict(entropy_coef=0.01, num_envs=16, num_minibatches=8)),
+    "one real": (lambda: acting(rljax.Box(-2, 2, ())), {}, "", dict(learning_rate=5e-3)),
+    "several reals": (
+        lambda: acting(rljax.Box(-1, 1, (6,))),
+        *({}, "", dict(horizon_growth=5, hidden_sizes=[128, 128], initial_log_scale=-0.7)),
+    ),
+    "joint": (
+        lambda: acting({"gear": rljax.Discrete(3), "push": rljax.Box(0, 1, (2,))}),
+        *({}, "", dict(learning_rate=2.5e-3, entropy_coef=0)),
+    ),
+    "masked": (lambda: rljax.envs.make("Hybrid-v0"), {}, "", dict(normalize_obs=True)),
+    "integers": (lambda: showing(3, jnp.int32), {}, "", dict(normalize_obs=True)),
+    "integers, with CleanRL's arithmetic": (
+        lambda: showing(3, jnp.int32),
+        *(dict(unit_free=False), "--no-unit-free", dict(normalize_obs=False)),
+    ),
+    "flags": (lambda: showing(3, bool), {}, "", dict(normalize_obs=False)),
+    "dict": (lambda: with_secret(dict), {}, "", SECRET),
+    "named tuple": (lambda: with_secret(Sensors), {}, "", SECRET),
+    "dataclass": (lambda: with_secret(Readings), {}, "", SECRET),
+    "picture": (lambda: showing((36, 36, 3)), {}, "", dict(network="cnn", normalize_obs=False)),
+    "agents": (Relay, {}, "", dict(critic_only=["world_state"], gamma=0.95)),
+    "game": (Bids, {}, "", dict(entropy_coef=0.3, opponent="random")),
+    "host": (lambda: rljax.envs.make("gymnasium:Pendulum-v1"), {}, "", dict(entropy_coef=0)),
+    "mesh": (Clock, dict(mesh=3), "--devices 3", dict(num_envs=18)),
+    "tiny": (
+        Clock,
+        *(dict(num_envs=1, rollout_length=2), "--num-envs 1 --rollout-length 2"),
+        dict(num_minibatches=2),
+    ),
+    "tiny on a mesh": (
+        Clock,
+        dict(mesh=4, num_envs=4, rollout_length=3),
+        *("--devices 4 --num-envs 4 --rollout-length 3", dict(num_minibatches=3)),
+    ),
+}
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_python_and_the_command_build_the_same_run(cell):
+    make, options, words, expected = CELLS[cell]
+    env, mesh = make(), {"mesh": mesh_of(options["mesh"])} if "mesh" in options else {}
+    settings = build.resolve("train", env, flags.parse(["train", "task", *words.split()])[1])
+    assert {name: settings[name] for name in expected} == expected
+
+    def described(trainer, algorithm):
+        network, obs = trainer._runner.policy.model.network, trainer._runner.example_obs
+        program = jax.make_jaxpr(lambda obs: network.apply(network.init(KEY, obs), obs))(obs)
+        return trainer._runner.setup, trainer._placement.mesh, algorithm, str(program)
+
+    trainer, algorithm, num_iterations = rljax.recipe(env, **options | mesh)
+    theirs = runs.make_trainer(env, settings, settings["devices"])
+    assert described(trainer, algorithm) == described(theirs, *runs.make_algorithms([settings]))
+    assert num_iterations == settings["steps"] // runs.batch_size(settings)
+    if cell != "host":
+        # Sizes that do not fit are refused only when an update is traced.
+        jax.eval_shape(lambda: trainer.run(trainer.init(KEY, algorithm), 1))
+
+
+@pytest.mark.slow
+def test_a_robot_trains_from_python_as_from_the_command_bit_for_bit(monkeypatch, tmp_path):
+    monkeypatch.setattr(rljax.envs, "make", lambda name: Heater("warmth"))
+    monkeypatch.setattr(_cli, "persistent_cache", contextlib.nullcontext)
+    monkeypatch.setattr(pictures, "draw_run", lambda folder: None)
+    _, state, _ = train(Heater("warmth"), 768, num_envs=4, rollout_length=32)
+    words = "train robot --steps 768 --num-envs 4 --rollout-length 32 --eval-episodes 1 --out"
+    assert _cli.main([*words.split(), str(tmp_path)]) == 0
+    assert_close(rljax.load(tmp_path / "checkpoint.safetensors", like=state), state, 0)
+
+
+@pytest.mark.parametrize("kind", [Sensors, Readings])
+def test_only_the_critic_sees_a_privileged_field(kind):
+    trainer, ppo, _ = rljax.recipe(with_secret(kind))
+    state = trainer.init(KEY, ppo)
+    network, params = trainer.policy(state)
+    apply = jax.jit(network.apply)
+    (p, v), (q, w) = (apply(params, kind(np.ones(2), np.full(3, x))) for x in (0.0, 1.0))
+    assert_close(p, q, 0)
+    assert v != w
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(3, 64, 64), (1, 32, 48), (32, 64, 64), (4, 64, 64, 3), (4, 3, 64, 64), (40, 40, 2, 3)],
+)
+def test_a_picture_that_cnn_would_misread_is_refused_unless_a_network_is_given(shape):
+    env = Guess(lambda coin: {"screen": jnp.full(shape, coin, jnp.uint8), "speed": jnp.ones(2)})
+    with pytest.raises(ValueError, match="one last axis"):
+        rljax.recipe(env)
+    with pytest.raises(ValueError, match="one last axis"):
+        build.resolve("train", env, {"env": "task"})
+    rljax.recipe(env, network=rljax.mlp(env.action_space))
+    assert build.resolve("train", env, {"env": "task", "network": "mlp"})["network"] == "mlp"
+
+
+@pytest.mark.parametrize("shape", [(3, 40, 36), (4, 40, 36, 3)])
+def test_the_manuals_wrapper_gives_cnn_the_frames_as_channels(shape):
+    names = {"rljax": rljax}
+    exec(next(x for x in blocks("recipe.md", "python") if "class ChannelsLast" in x), names)
+    frames = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    env = names["ChannelsLast"](Guess(lambda coin: jnp.asarray(frames)))
+    assert_close(env.reset(KEY)[1], np.dstack(list(frames)), 0)
+    trainer, ppo, _ = rljax.recipe(env)
+    first, *_ = jax.eval_shape(trainer.init, KEY, ppo).params["actor"]["convolutions"][0]
+    assert first["kernel"].shape == (8, 8, frames.size // (40 * 36), 32)
+
+
+def test_only_the_devices_that_split_the_batch_count():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:3])[None], ("data", "model"))
+    assert rljax.recipe(Clock(), 2048, mesh=mesh, batch_axes="data").num_iterations == 1
+
+
+@pytest.mark.slow
+def test_the_sizes_fit_any_mesh():
+    script = """
+import jax, numpy as np, rljax
+rljax.configure_cpu(32)
+env = rljax.envs.make("CartPole-v1")
+for count, options in (6, {}), (32, {}), (6, {"network": rljax.gru(env.action_space)}):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:count]), ("devices",))
+    trainer, ppo, _ = rljax.recipe(env, mesh=mesh, **options)
+    _, metrics = trainer.run(trainer.init(jax.random.key(0), ppo), 1)
+    print(int(metrics["num_steps"][0]), ppo.num_minibatches)
+"""
+    assert run_python(script).splitlines() == [f"{18 * 128} 8", f"{32 * 64} 8", f"{18 * 128} 3"]
 
 
 def train(env, steps, **options):
@@ -48,7 +209,7 @@ def test_its_choices_suit_a_recurrent_network_on_a_mesh_and_an_observation_of_fl
 
 def test_a_game_of_real_actions_gets_no_bonus_that_would_blow_up_its_noise():
     task = _recipe.traits_of(Bids())._replace(num_reals=1)
-    assert _recipe.choose(task, {"algorithm": "ppo"})["entropy_coef"] == 0
+    assert _recipe.complete(task, {})["entropy_coef"] == 0
 
 
 def test_a_game_is_known_by_rewards_that_cancel():
@@ -61,15 +222,13 @@ def test_a_game_is_known_by_rewards_that_cancel():
 
 def test_the_horizon_grows_for_several_real_actions_unless_a_discount_is_given():
     def gamma(num_reals, **flags):
-        env = type("Robot", (Clock,), {"action_space": rljax.Box(-1, 1, (num_reals,))})()
+        env = acting(rljax.Box(-1, 1, (num_reals,)))
         settings = build.resolve("train", env, {"env": "robot", "steps": 100 * 2048} | flags)
         return runs.make_algorithms([settings])[0].gamma
 
     assert [gamma(3)(i) for i in (0, 50, 100, 200)] == pytest.approx([0.99, 0.994, 0.998, 0.998])
     assert gamma(3, gamma=0.9, horizon_growth=2)(100) == pytest.approx(0.95)
     assert gamma(3, gamma=0.9) == 0.9
-    robot = type("Robot", (Clock,), {"action_space": rljax.Box(-1, 1, (3,))})()
-    assert rljax.recipe(robot, 100 * 2048).algorithm.gamma(100) == pytest.approx(0.998)
     constant = dict(anneal_steps=None), dict(desired_kl=0.01), dict(algorithm="vpg")
     assert {gamma(1), *(gamma(3, **flags) for flags in constant)} == {0.99}
 
@@ -97,8 +256,7 @@ def test_a_mistake_is_named(arguments, error, message):
 
 @pytest.mark.slow
 def test_it_keeps_to_masks_on_a_mesh():
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("devices",))
-    trainer, state, metrics = train(rljax.envs.make("Hybrid-v0"), 200_000, mesh=mesh)
+    trainer, state, metrics = train(rljax.envs.make("Hybrid-v0"), 200_000, mesh=mesh_of(2))
     assert not metrics["info/illegal_actions"].any()
     assert score(trainer, state) > 0.8 * 35 / 6
 

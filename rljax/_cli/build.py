@@ -1,12 +1,9 @@
 """From flags to a new or a resumed run's settings. A flag that cannot take effect is refused."""
 
-import dataclasses
-import inspect
 from pathlib import Path
 from typing import Any
 
-from rljax._cli import presets
-from rljax._recipe import Traits, choose, traits_of
+from rljax._recipe import complete, traits_of
 from rljax._storage import folders, runs, schema
 from rljax._storage.schema import Settings, flag
 from rljax.envs._protocol import Env, HostEnv
@@ -28,32 +25,15 @@ _LABELS = {"env": "the environment", "swept_options": "--env-option"}
 
 
 def resolve(command: str, env: Env | HostEnv, flags: Settings) -> Settings:
-    """Every setting of a new run: the flags, over the recipe or a preset, over the defaults."""
-    task, algorithm = traits_of(env), (schema.DEFAULTS | flags)["algorithm"]
-    given = flags | {"algorithm": algorithm}
-    chosen: Settings = schema.DEFAULTS | {"opponent": "random" if task.is_game else None}
-    chosen |= (
-        _preset(task, given) if flags.get("preset") else choose(task, _inherited(flags) | given)
-    )
-    if not task.numbers(chosen["unit_free"]):
-        if flags.get("normalize_obs"):
-            raise ValueError("--normalize-obs has no effect: the observation has no float entry")
-        chosen["normalize_obs"] = False
-    if not chosen["normalize_rewards"] and "reward_clip" not in flags:
-        chosen["reward_clip"] = None
-    network = chosen["network"]
+    """A new run's config.json: the settings that the flags lead to, and that the command has."""
+    task = traits_of(env)
+    chosen = complete(task, flags if flags.get("preset") else _inherited(flags) | flags)
+    if flags.get("normalize_obs") and not task.numbers(chosen["unit_free"]):
+        raise ValueError("--normalize-obs has no effect: the observation has no float entry")
+    algorithm, network = chosen["algorithm"], chosen["network"]
     schema.check_flags_apply(flags, command, algorithm, network)
-
-    options = inspect.signature(schema.NETWORKS[network]).parameters
-    defaults = {name: option.default for name, option in options.items()}
-    defaults["hidden_sizes"] = list(defaults["hidden_sizes"])
-    defaults["activation"] = defaults["activation"].__name__
-    defaults["critic_only"] = task.privileged
-    defaults |= {f.name: f.default for f in dataclasses.fields(schema.ALGORITHMS[algorithm])}
-    defaults["optimizer"] = defaults["optimizer"].__name__
     fields = schema.FIELDS[algorithm]
-    swept = [name for name, x in flags.items() if name in fields and isinstance(x, list)]
-    chosen = defaults | chosen | {"swept_fields": swept}
+    chosen["swept_fields"] = [x for x in flags if x in fields and isinstance(flags[x], list)]
     known = schema.applicable(command, algorithm, network)
     settings = schema.read_stored(command, {name: chosen[name] for name in known})
     _check_effect(settings, flags)
@@ -143,22 +123,6 @@ def _inherited(flags: Settings) -> Settings:
     theirs = folders.read_config(Path(source))[1]
     names = schema.of_policy(theirs) + ["normalize_obs", "unit_free"] * bool(flags.get("init_from"))
     return {name: theirs[name] for name in names}
-
-
-def _preset(task: Traits, flags: Settings) -> Settings:
-    name, algorithm = flags["preset"], flags["algorithm"]
-    actions = "continuous" if task.num_reals else "discrete"
-    preset = presets.NAMED[name].get(actions, {}).get(algorithm)
-    if preset is None:
-        raise ValueError(f"--preset {name} has no set-up for {algorithm} on {actions} actions")
-    if task.pictures and "network" not in flags:
-        raise ValueError(
-            f"--preset {name} has no set-up for pixels: its network is a 64-64 MLP. Leave the "
-            "preset out, or keep its other settings with --network cnn"
-        )
-    # A rate that falls to 0 must end with the run.
-    length = None if flags.get("desired_kl") else (preset | flags)["steps"]
-    return preset | {"anneal_steps": length} | flags
 
 
 def _obstacle(folder: Path, command: str, trained: Settings, name: str, value: Any) -> str | None:

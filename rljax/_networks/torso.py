@@ -87,7 +87,8 @@ class Torso:
         if ranks and not images:
             raise ValueError(
                 "cnn needs an image, [height, width] or [height, width, channels], in obs; "
-                f"got shapes {[x.shape for x in entries]}"
+                f"got shapes {[x.shape for x in entries]}. A stack of frames must be joined along "
+                "the channels"
             )
         return images, [x.ravel() for x in entries if x.ndim not in ranks]
 

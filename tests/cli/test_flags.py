@@ -9,8 +9,8 @@ import pytest
 
 import rljax
 from rljax import _cli
-from rljax._cli import build, flags, presets
-from rljax._storage import runs, schema
+from rljax._cli import build, flags
+from rljax._storage import presets, runs, schema
 from tests.cli.tiny import TRAIN, without
 
 
