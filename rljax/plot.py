@@ -7,7 +7,7 @@ import numpy as np
 
 from rljax._acting.episodes import is_episodic
 from rljax._algorithms.schedules import is_schedule
-from rljax._training.ranking import OF_SKIPS, iqm_interval, weights
+from rljax._training.ranking import MIN_SEEDS, OF_SKIPS, iqm_interval, weights
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,11 +33,14 @@ def curves(
     all that it holds: lone runs, which may differ in length, or several tasks' sweeps. `labels` has
     one text a curve.
 
-    A curve is the interquartile mean over its runs, and its band a 95% bootstrap interval, for
-    which each task's seeds are resampled apart (Agarwal et al., 2021). Put tasks on one scale
-    first. Long runs are averaged down to 150 points. Episode metrics are weighted by
-    `num_episodes`, so an iteration in which no episode ended counts for nothing. Nor, for the
-    learner's metrics, does one whose updates were all skipped.
+    A curve is the interquartile mean over its runs. From three seeds on it has a band, the 95%
+    interval of `SweepResult.ranking`, for which each task's seeds are resampled apart (Agarwal et
+    al., 2021). Put tasks on one scale first. Long runs are averaged down to 150 points. Episode
+    metrics are weighted by `num_episodes`, so an iteration in which no episode ended counts for
+    nothing. Nor, for the learner's metrics, does one whose updates were all skipped.
+
+    A run counts from its first measurement to its last iteration. While its values are not finite
+    it counts as the lowest, and where that decides the curve or the band, they have a gap.
 
     Example:
         >>> import matplotlib.figure, rljax
@@ -55,19 +58,22 @@ def curves(
         raise ValueError(f"labels must be a list of {len(groups)}, one a curve, got {labels!r}")
     in_steps = all("num_steps" in run for own in runs for run in own)
     ax = _axes(ax)
-    lines = []
+    lines, band = [], ""
     for i, group in enumerate(groups):
         x, values = _resample(runs[i], metric, in_steps)
-        mean, low, high = _bands(values, [len(task) for task in group if task])
+        sizes = [len(task) for task in group if task]
+        mean, low, high = _bands(values, sizes)
         # The ten default colours repeat, so later curves change their dashes.
         style = ["-", "--", ":", "-."][i // 10 % 4]
         lines += ax.plot(x, mean, linestyle=style, marker="o" if len(x) == 1 else None)
         if len(values) > 1:
+            band = band or "\n(interquartile mean)"
+        if min(sizes) >= MIN_SEEDS:
+            band = "\n(interquartile mean, 95% interval)"
             ax.fill_between(x, low, high, color=lines[-1].get_color(), alpha=0.18, linewidth=0)
     if not any(len(line.get_xydata()) for line in lines):  # type: ignore[arg-type]
         note = "no episode has ended" if is_episodic(metric) else "no finite value"
         ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
-    band = "\n(interquartile mean, 95% interval)" if max(map(len, runs)) > 1 else ""
     ax.set_ylabel(metric.replace("_", " ") + band, parse_math=False)
     ax.set_xlabel("environment steps" if in_steps else "iterations")
     ax.xaxis.set_major_formatter(_short_count)
@@ -202,26 +208,31 @@ def _groups(entry: _Metrics | Sequence[_Metrics], metric: str) -> list[list[list
 
 
 def _resample(runs: list[_Metrics], metric: str, in_steps: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Positions `[points]` and values `[seeds, points]`, NaN outside the range of a seed's data."""
+    """Positions `[points]` and values `[seeds, points]`: NaN if absent, and -inf if broken."""
     xs = [
         np.cumsum(run["num_steps"] if in_steps else np.ones(len(run[metric])), dtype=float)
         for run in runs
     ]
     edges = np.linspace(0, max(x.max(initial=0) for x in xs), _MAX_POINTS + 1)[1:]
     sums = np.zeros((3, len(runs), _MAX_POINTS))
+    is_broken, is_over = np.zeros((2, len(runs), _MAX_POINTS), bool)
     for i, (run, x) in enumerate(zip(runs, xs, strict=True)):
-        y = run[metric].astype(float)
-        weight = weights(run, metric)
+        y, weight, bins = run[metric].astype(float), weights(run, metric), np.searchsorted(edges, x)
         real = np.isfinite(y)
         for total, values in zip(sums[:, i], (np.ones(len(y)), x, y), strict=True):
-            np.add.at(total, np.searchsorted(edges, x[real]), weight[real] * values[real])
-    counts, positions, totals = sums[..., sums[0].any(axis=0)]
+            np.add.at(total, bins[real], weight[real] * values[real])
+        # A point with measurements but no finite one breaks the seed, until a point has one again.
+        for point in np.unique(bins[weight > 0]):
+            is_broken[i, point:] = sums[0, i, point] == 0
+        is_over[i, bins.max(initial=0) + 1 :] = True
+    drawn = sums[0].any(axis=0)
+    counts, positions, totals = sums[..., drawn]
     x = positions.sum(axis=0) / counts.sum(axis=0)
     seeds = np.full(counts.shape, np.nan)
     for seed, weight, total in zip(seeds, counts, totals, strict=True):
         if (real := weight > 0).any():
-            seed[:] = np.interp(x, x[real], total[real] / weight[real], left=np.nan, right=np.nan)
-    return x, seeds
+            seed[:] = np.interp(x, x[real], total[real] / weight[real], left=np.nan)
+    return x, np.select([is_broken[:, drawn], is_over[:, drawn]], [-np.inf, np.nan], seeds)
 
 
 def _bands(values: np.ndarray, sizes: list[int]) -> np.ndarray:

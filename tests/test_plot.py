@@ -72,8 +72,36 @@ def test_a_heatmap_finds_each_setting_by_its_values(ax, fields, expected):
 def test_a_seed_counts_only_from_its_first_episode(ax):
     plot.curves(run([[0, -6, -2], [-8, -8, -4]], episodes=[[0, 1, 1], [1, 0, 1]]), ax=ax)
     assert points(ax) == [[10, -8], [20, -6], [30, -3]]
+    assert not ax.collections and "interval" not in ax.get_ylabel()
+
+
+def test_a_band_needs_three_seeds(ax):
+    plot.curves(run([[0, 1, 1], [2, 2, 2], [3, 3, 3]], episodes=[[0, 1, 1], *[[1] * 3] * 2]), ax=ax)
     band = {tuple(point) for point in ax.collections[0].get_paths()[0].vertices}
-    assert band == {(10, -8), (20, -6), (30, -4), (30, -2)}
+    assert band == {(20, -1), (20, 5), (30, -1), (30, 5)}
+
+
+@pytest.mark.parametrize("metric", ["episode_return", "entropy"])
+@pytest.mark.parametrize("length", [6, 900])
+@pytest.mark.parametrize("start", [0, 3])
+def test_seeds_that_turn_nan_count_as_the_worst(ax, metric, length, start):
+    returns = np.repeat(np.arange(1.0, 9)[:, None], length, 1)
+    returns[:2, start:] = np.nan
+    plot.curves(run(returns), metric=metric, ax=ax)
+    assert set(ax.lines[0].get_ydata()) == {4.5}
+
+
+def test_a_seed_is_the_worst_until_it_recovers_also_if_it_was_given_up(ax):
+    others = [run([x] * 4) for x in (1, 2, 3)]
+    plot.curves([[run([9, np.nan, 9, 9]), *others], [run([9, np.nan]), *others]], ax=ax)
+    assert [list(x.get_ydata()) for x in ax.lines] == [[2.5, 1.5, 2.5, 2.5], [2.5, 1.5, 1.5, 1.5]]
+    plot.curves(run([[1, np.nan], [3, 3]]), ax=ax)
+    np.testing.assert_array_equal(ax.lines[2].get_ydata(), [2, np.nan])
+
+
+def test_a_seed_that_ends_no_more_episodes_stays_in_the_curve(ax):
+    plot.curves(run([[1, 1, 1], [3, 3, 3]], episodes=[[1, 0, 0], [1, 1, 1]]), ax=ax)
+    assert points(ax) == [[10, 2], [20, 2], [30, 2]]
 
 
 def test_a_sweep_has_one_curve_a_setting(ax):
@@ -96,7 +124,8 @@ def test_a_curve_is_the_interquartile_mean_and_tasks_are_resampled_apart(ax):
     expected = stats.bootstrap(tasks[..., 0], iqm, method="percentile", rng=rng).confidence_interval
     band = [y for x, y in ax.collections[0].get_paths()[0].vertices if x == 10]
     # Resampled as one pool, it would be more than twice as wide.
-    np.testing.assert_allclose([min(band), max(band)], expected, atol=0.08)
+    widened = middle[0] + (np.array(expected) - middle[0]) * 8 / 6
+    np.testing.assert_allclose([min(band), max(band)], widened, atol=0.1)
 
 
 def test_a_curve_over_tasks_starts_when_each_has_ended_an_episode(ax):

@@ -10,6 +10,7 @@ from rljax._acting.episodes import is_episodic
 from rljax._core.checks import check_choice, check_range
 
 NUM_RESAMPLES = 2000
+MIN_SEEDS = 3
 # What `weights` tells a skipped iteration by.
 OF_SKIPS = ("skipped_updates", "grad_norm")
 _COUNTS = ("iteration", "steps", "num_steps", "num_episodes", "skipped_updates")
@@ -18,31 +19,31 @@ _COUNTS = ("iteration", "steps", "num_steps", "num_episodes", "skipped_updates")
 def rank(scores: np.ndarray, lowest_first: bool = False) -> list[dict[str, Any]]:
     """See `SweepResult.ranking`. `scores` is `[settings, seeds]`."""
     sign = -1 if lowest_first else 1
-    scores = sign * scores
-    scores = np.where(np.isfinite(scores), scores, -np.inf)
+    scores = np.where(np.isfinite(scores), sign * scores, -np.inf)
     rows = []
     for index, seeds in enumerate(scores):
         middle, low, high = iqm_interval([seeds])
         low, high = (-high, -low) if lowest_first else (low, high)
-        figures = {"iqm": sign * middle, "low": low, "high": high}
-        rows.append(
-            {"index": index}
-            | {k: float(x) if np.isfinite(x) else math.nan for k, x in figures.items()}
-        )
+        rows.append({"index": index, "iqm": sign * middle, "low": low, "high": high})
     return sorted(rows, key=lambda row: math.inf if math.isnan(row["iqm"]) else -sign * row["iqm"])
 
 
 def iqm_interval(tasks: Sequence[np.ndarray]) -> tuple[float, float, float]:
-    """The interquartile mean of all tasks' scores, and its 95% percentile bootstrap interval.
+    """The interquartile mean of all tasks' scores, and its 95% bootstrap interval.
 
     Each task's seeds are resampled apart. The stream is fixed, so the same scores give the same.
+    A figure that an infinite score decides is NaN, and so is the interval of too few seeds.
     """
-    middle = float(_iqm(np.concatenate(tasks)))
-    if all(len(x) == 1 for x in tasks):
-        return middle, middle, middle
-    rng = np.random.default_rng(0)
-    drawn = [x[rng.integers(len(x), size=(NUM_RESAMPLES, len(x)))] for x in tasks]
-    low, high = np.quantile(_iqm(np.concatenate(drawn, 1)), [0.025, 0.975], method="inverted_cdf")
+    middle, fewest = _iqm(np.concatenate(tasks)), min(map(len, tasks))
+    ends = np.full(2, np.nan)
+    if fewest >= MIN_SEEDS and np.isfinite(middle):
+        rng = np.random.default_rng(0)
+        drawn = [x[rng.integers(len(x), size=(NUM_RESAMPLES, len(x)))] for x in tasks]
+        ends = np.quantile(_iqm(np.concatenate(drawn, 1)), [0.025, 0.975], method="inverted_cdf")
+        # The percentiles of n seeds lie too close, by sqrt(n / (n - 1)) times Student's t over
+        # the normal's 1.96. That is a little under n / (n - 2).
+        ends = middle + (ends - middle) * fewest / (fewest - 2)
+    middle, low, high = (float(x) if np.isfinite(x) else math.nan for x in (middle, *ends))
     return middle, low, high
 
 
@@ -52,6 +53,20 @@ def late_means(metrics: dict[str, Any], name: str, last: float) -> np.ndarray:
     values, counts = np.asarray(metrics[name], float)[..., late], weights(metrics, name)[..., late]
     with np.errstate(invalid="ignore"):
         return (np.where(counts > 0, values, 0) * counts).sum(-1) / counts.sum(-1)
+
+
+def is_fair(metrics: dict[str, Any], last: float, num_envs: int) -> np.ndarray:
+    """Whether the episodes that ended in the `last` part stand for all that were played in it.
+
+    Copies that began together end their long episodes together, and a short window sees either
+    none of those or too many. So it must be two mean episodes long, and the episodes that ended
+    must add up to its steps, within their own sampling error.
+    """
+    late = window(metrics, "episode_length", last)
+    count, steps = (metrics[x][..., late].sum(-1, float) for x in ("num_episodes", "num_steps"))
+    error = np.abs(count * late_means(metrics, "episode_length", last) - steps)
+    tolerance = np.clip(np.maximum(count, 1) ** -0.5, 0.05, 0.25)
+    return (count >= 2 * num_envs) & (error <= tolerance * steps)
 
 
 def window(metrics: dict[str, Any], name: str, last: float) -> slice:

@@ -20,7 +20,7 @@ from rljax._learning.mesh import outside_set_mesh
 from rljax._learning.placement import entry
 from rljax._training import memory
 from rljax._training.pure import MAX_BLOCK, PureRunner
-from rljax._training.ranking import late_means, rank, window
+from rljax._training.ranking import is_fair, late_means, rank
 from rljax._training.settings import stack_algorithms, stack_env_params, varied
 from rljax._training.spread import Spread
 from rljax._training.state import TrainState, as_env_params
@@ -110,32 +110,36 @@ class SweepResult(Record):
         return self._play(keys, num_episodes, **options)
 
     @outside_set_mesh()
-    def scores(self, metric: str = "episode_return", *, last: float = 0.1) -> np.ndarray:
+    def scores(
+        self, metric: str = "episode_return", *, last: float = 0.1, max_steps: int = 100_000
+    ) -> np.ndarray:
         """Host-only: each member's score, `[settings, seeds]`, which is what `ranking` ranks.
 
         It is the mean of `metric` over the `last` part of the iterations; for an episode metric,
-        over the episodes that ended in it. A member that ended none there is played, as by
-        `trainer.evaluate(member.key, member, greedy=False)`. With no measurement it is NaN.
+        over the episodes that ended in it. If that part is too short to see long and short
+        episodes fairly, the member is played instead, as by `trainer.evaluate(member.key, member,
+        greedy=False, max_steps=max_steps)`. With no measurement the score is NaN.
         """
+        check_int("max_steps", max_steps)
         metrics = jax.device_get(self.metrics)
         scores = late_means(metrics, metric, last)
-        if not is_episodic(metric):
+        num_envs = self._trainer._runner.setup.num_envs
+        if not is_episodic(metric) or (fair := is_fair(metrics, last, num_envs)).all():
             return scores
-        ended = metrics["num_episodes"][..., window(metrics, metric, last)].any(-1)
-        if ended.all():
-            return scores
-        played = np.asarray(self._play(self.states.key, 100, greedy=False)[metric], float)
-        return np.where(ended, scores, played.mean(-1))
+        played = jax.device_get(self._play(self.states.key, 100, greedy=False, max_steps=max_steps))
+        # As in training, an episode that the simulator broke is left out.
+        played["num_episodes"] = np.isfinite(played["episode_return"])
+        return np.where(fair, scores, late_means(played, metric, 1))
 
     def ranking(
         self, metric: str = "episode_return", *, last: float = 0.1, lowest_first: bool = False
     ) -> list[dict[str, Any]]:
         """Host-only: the settings, highest first, by the interquartile mean of their `scores`.
 
-        Each row has the setting's `index`, its `iqm`, `low` and `high`, a 95% bootstrap interval,
-        and as `setting` all that differs between settings, `env_params` too. A score that is not
-        finite counts as the worst; where that decides a figure, it is NaN. With `lowest_first`, as
-        for a loss, the lowest is the best.
+        Each row has the setting's `index`, its `iqm`, `low` and `high`, a 95% interval that is NaN
+        with fewer than three seeds, and as `setting` all that differs between settings,
+        `env_params` too. A score that is not finite counts as the worst; where that decides a
+        figure, it is NaN. With `lowest_first`, as for a loss, the lowest is the best.
         """
         check_choice("lowest_first", lowest_first, (False, True))
         rows = rank(self.scores(metric, last=last), lowest_first)
