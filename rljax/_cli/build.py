@@ -11,7 +11,7 @@ from rljax.envs._protocol import Env, HostEnv
 # `--resume` may change these, which leave the state alone.
 _FREE = (
     *("steps", "checkpoint_seconds", "tensorboard", "chunk_size", "devices"),
-    *("eval_every", "eval_episodes", "opponent"),
+    *("eval_every", "eval_episodes", "max_steps", "opponent"),
 )
 _OF_SCHEDULE = ("anneal_steps", "anneal_to", "warmup_steps", "horizon_growth")
 # Beside the algorithm's numbers, these leave the meaning and the layout of a run's state alone.

@@ -22,12 +22,13 @@ from rljax.envs._make import camera
 Scores = dict[str, Any]
 # A GIF counts time in hundredths of a second, and players slow down frames shorter than two.
 _MAX_FPS = 50
+_VIDEO_STEPS = 1000
 
 
 def evaluate(flags: Settings) -> None:
     folder, best = folders.local(flags["folders"][0]), flags.get("best", False)
     stored = folders.read_config(folder)[1] if best else folders.read_settings(folder, "train")
-    settings = stored | {name: flags[name] for name in ("seed", "opponent") if name in flags}
+    settings = stored | {x: flags[x] for x in ("seed", "opponent", "max_steps") if x in flags}
     settings["eval_episodes"] = flags.get("num_episodes", stored["eval_episodes"])
     trained = folders.read_trained(folder) or stored
     is_own = "opponent" not in flags and stored["opponent"] == trained["opponent"]
@@ -36,10 +37,11 @@ def evaluate(flags: Settings) -> None:
         video = _Video(folders.local(flags["video"]), settings) if "video" in flags else None
         trainer, state = runs.open_run(folder, best)
         evaluator = Evaluator(trainer, settings, state, folder if is_own else None)
-        options = {name: flags[name] for name in ("greedy", "max_steps") if name in flags}
+        greedy = flags.get("greedy", True)
         if video:
-            video.record(evaluator, state, **options)
-        scores = evaluator.scores(state, **options)
+            length = flags.get("max_steps", min(stored["max_steps"], _VIDEO_STEPS))
+            video.record(evaluator, state, greedy, length)
+        scores = evaluator.scores(state, greedy)
     print(folders.to_json(scores) if flags.get("json") else f"{folder}: {in_words(scores)}")
 
 
@@ -92,9 +94,9 @@ class Evaluator:
         # Last, since it marks the copy as whole.
         folders.write_config(copy, command, settings)
 
-    def scores(self, state: TrainState, greedy: bool = True, max_steps: int = 100_000) -> Scores:
+    def scores(self, state: TrainState, greedy: bool = True) -> Scores:
         """The evaluation's keys of summary.json."""
-        count = self.settings["eval_episodes"]
+        count, max_steps = self.settings["eval_episodes"], self.settings["max_steps"]
         options: dict[str, Any] = dict(greedy=greedy, max_steps=max_steps, opponent=self.opponent)
         with status(f"playing {count} episodes of up to {max_steps:,} steps"):
             played = self.trainer.evaluate(self.key, state, count, **options)
@@ -163,9 +165,7 @@ class _Video:
         self._path, self._to_image = path, Image.fromarray
         self._camera = camera(settings["env"], settings["env_option"])
 
-    def record(
-        self, by: Evaluator, state: TrainState, greedy: bool = True, max_steps: int = 1000
-    ) -> None:
+    def record(self, by: Evaluator, state: TrainState, greedy: bool, max_steps: int) -> None:
         stride = math.ceil(self._camera.fps / _MAX_FPS)
         milliseconds = 10 * round(100 * stride / self._camera.fps)
         with status("drawing an episode"):

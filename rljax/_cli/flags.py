@@ -43,7 +43,7 @@ _EVALUATION = {
     "opponent": Setting(str, "By default the run's own.", optional=True),
     "video": Setting(str, "Also draw one episode; needs Pillow."),
     "greedy": Setting(bool, "Take the likeliest action (the default), or sample."),
-    "max_steps": count("Cut episodes off here, for tasks that never end."),
+    "max_steps": count("Cut episodes off here; by default at the run's --max-steps."),
     "seed": count("By default the run's own.", low=0, high=2**32 - 1),
     "json": Setting(bool, "Print one JSON object and nothing else."),
 }

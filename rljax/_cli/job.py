@@ -138,9 +138,9 @@ class Job(abc.ABC):
             raise ValueError(f"--steps is the run's total, and {folder} has already taken {done}")
         if budget - done < self.batch:
             is_summarised = folders.read_summary(folder, done) and "opponent" not in changes
-            # These two still shape a final evaluation that is yet to come.
-            used = {"steps"} if is_summarised else {"steps", "eval_episodes", "opponent"}
-            if unused := changes.keys() - used:
+            # These still shape a final evaluation that is yet to come.
+            used = () if is_summarised else ("eval_episodes", "max_steps", "opponent")
+            if unused := changes.keys() - {"steps", *used}:
                 raise ValueError(
                     f"{flag(min(unused))} would have no effect: {folder} has no iteration left "
                     f"after {done} of its {budget} steps. Raise --steps"
@@ -156,6 +156,12 @@ class Job(abc.ABC):
             say(f"{flag(name)} changes from {trained[name]} to {value} at step {done}")
         if changes.keys() & {"chunk_size", "devices"}:
             say("from here on, the numbers are not bit for bit those of an unbroken run")
+        end, left = self.settings["anneal_steps"], self.settings["anneal_to"]
+        if end and left < 1 and budget - max(done, end - end % self.batch) >= self.batch:
+            say(
+                f"after step {end}, where its schedule ends, the learning rate stays at {left:g} "
+                f"of its start; --anneal-steps {budget} would stretch that over the whole run"
+            )
         return True
 
     def _finish(self) -> int:

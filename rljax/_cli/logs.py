@@ -11,7 +11,7 @@ import numpy as np
 
 import rljax
 from rljax._cli.console import say
-from rljax._cli.evaluate import Evaluator
+from rljax._cli.evaluate import Evaluator, Scores
 from rljax._storage import folders, tables
 from rljax._storage.tables import Columns
 from rljax._training.ranking import weights
@@ -42,6 +42,7 @@ class Evaluations:
         self._table, self._best = folder / folders.EVALUATIONS, folder / folders.BEST
         self._evaluator, self._every = evaluator, evaluator.settings["eval_every"]
         self._best_score: float | None = None
+        self._latest: Scores = {}
         with _dispensable():
             has_rows = self._every and self._table.exists()
             rows = tables.read_evaluations(self._table) if has_rows else []
@@ -58,17 +59,27 @@ class Evaluations:
         return (last // self._every + 1) * self._every if self._every else math.inf
 
     def add(self, state: TrainState) -> None:
-        scores = self._evaluator.scores(state)
+        self._latest = scores = self._evaluator.scores(state)
         if self._best_score is None:
             self._best_score = self._play_best(state)
         if scores["eval_return_mean"] > self._best_score:
             rljax.save(self._best, state)
             self._best_score = scores["eval_return_mean"]
-        row = {"iteration": scores.pop("iterations")} | scores
+        row = {"iteration": scores["iterations"]} | scores
+        del row["iterations"]
+        self._rows = [earlier for earlier in self._rows if earlier["steps"] < state.steps]
         self._rows.append({k: x for k, x in row.items() if not isinstance(x, bool | str)})
         names = dict.fromkeys(name for row in reversed(self._rows) for name in row)
         columns = {name: tables.to_column([row.get(name) for row in self._rows]) for name in names}
         tables.write(self._table, columns)
+
+    def final(self, state: TrainState) -> Scores:
+        """The last state's scores. Under `--eval-every` it has a row too, and may be the best."""
+        if not self._every:
+            return self._evaluator.scores(state)
+        if self._latest.get("iterations") != int(state.iteration):
+            self.add(state)
+        return self._latest
 
     def _play_best(self, like: TrainState) -> float:
         """The table may be stale, edited, or of another number of episodes."""

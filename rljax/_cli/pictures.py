@@ -19,7 +19,7 @@ from rljax._training.ranking import OF_SKIPS
 # These do not make two runs different experiments.
 _INCIDENTAL = (
     *("seed", "steps", "preset", "first_version", "checkpoint_seconds", "tensorboard", "devices"),
-    *("eval_every", "eval_episodes", "opponent"),
+    *("eval_every", "eval_episodes", "max_steps", "opponent"),
 )
 _FORMATS = (".png", ".svg", ".pdf")
 _MAX_CURVES = 10
@@ -69,7 +69,9 @@ def _draw_runs(paths: Sequence[Path], metric: str, out: Path) -> None:
         # This names the columns that there are.
         _read(paths[0], metric, is_optional=False)
     for run in every_run:
-        run.setdefault(metric, np.full(len(run["steps"]), np.nan))
+        # An empty cell is no measurement, where a NaN would count as the worst.
+        is_empty = np.ma.getmaskarray(run.setdefault(metric, np.ma.masked_all(len(run["steps"]))))
+        run["num_episodes"] = np.where(is_empty, 0, run["num_episodes"])
     every = [settings for settings, _, _ in groups.values()]
     differing = [k for k, x in every[0].items() if any(other.get(k, x) != x for other in every)]
     labels = []

@@ -17,7 +17,7 @@ from rljax._storage import folders, runs, tables
 from rljax._storage.schema import FIELDS, Settings
 from rljax._storage.tables import Columns
 from rljax._training import memory
-from rljax._training.ranking import rank
+from rljax._training.ranking import MIN_SEEDS, rank
 from rljax._training.settings import stack_algorithms
 from rljax._training.state import TrainState
 from rljax._training.sweep import SweepResult
@@ -130,10 +130,11 @@ class Sweep(Job):
 
     def _scores(self, result: SweepResult) -> tuple[str, np.ndarray]:
         """By late training return, or, since that is always 0 in a zero-sum game, by play."""
+        count, max_steps = self.settings["eval_episodes"], self.settings["max_steps"]
         if (opponent := self.evaluator.opponent) is None:
-            return "late training return", result.scores()
-        count = self.settings["eval_episodes"]
-        returns = result.evaluate(self.evaluator.key, count, opponent=opponent)["episode_return"]
+            return "late training return", result.scores(max_steps=max_steps)
+        played = result.evaluate(self.evaluator.key, count, opponent=opponent, max_steps=max_steps)
+        returns = played["episode_return"]
         return "return against the opponent", np.asarray(returns, float).mean(-1)
 
     def _write_results(self, timings: dict[str, Any]) -> None:
@@ -155,7 +156,11 @@ class Sweep(Job):
             folders.write_json(folder / folders.SUMMARY, summary)
         finally:
             # Also on a full disk.
-            say(f"{title}: the interquartile mean over seeds, and its 95% interval")
+            interval = "and its 95% interval"
+            if self.settings["num_seeds"] < MIN_SEEDS:
+                interval = f"with no interval, which takes {MIN_SEEDS} seeds"
+                del columns["low"], columns["high"]
+            say(f"{title}: the interquartile mean over seeds, {interval}")
             _show(columns)
         pictures.draw_sweep(folder, self.settings["env"], axes, points, result.metrics, ranking)
         if math.isnan(ranking[0]["iqm"]):

@@ -101,7 +101,7 @@ class Run(Job):
             say(f"warning: {self._skipped} updates were skipped in all")
         pictures.draw_run(self.folder)
         say("saved; evaluating now. To skip that, press Ctrl-C, and see `rljax evaluate --help`")
-        summary = self.evaluator.scores(self.state) | timings
+        summary = self._evaluations.final(self.state) | timings
         folders.write_json(self.folder / folders.SUMMARY, summary)
         print(f"{self.folder}: {in_words(summary)}")
 

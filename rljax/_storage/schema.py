@@ -145,6 +145,10 @@ RUN = {
         bool, "Learn alike in any units; without, the arithmetic is CleanRL's.", default=True
     ),
     "eval_episodes": count("The episodes of each evaluation; 100 by default.", default=100),
+    "max_steps": count(
+        "An evaluation cuts each episode off after this many steps; 100,000 by default.",
+        default=100_000,
+    ),
     "opponent": Setting(
         str,
         "Evaluate against a random player, or another run's folder; None for self-play. For "
@@ -178,7 +182,7 @@ BY_COMMAND = {
         ),
         "init_from": Setting(str, "Start from the weights of this run's folder.", optional=True),
         "eval_every": count(
-            "Evaluate at each multiple of this many steps, and keep the best state.",
+            "Evaluate at each multiple of this many steps and at the end, and keep the best state.",
             high=2**53,
             optional=True,
         ),

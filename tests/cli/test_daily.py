@@ -80,6 +80,52 @@ def test_eval_every_keeps_the_best_and_leaves_training_alone(cli, refused, finis
     refused("no best.safetensors.*--eval-every", "evaluate", finished, "--best")
 
 
+@pytest.mark.parametrize(("every", "steps"), [(1000, [1024, STEPS]), (768, [768, STEPS])])
+def test_the_final_state_is_played_once_and_may_be_the_best(
+    cli, tmp_path, monkeypatch, every, steps
+):
+    played = []
+
+    def improving(self, key, state, count, **options):
+        played.append(state.steps)
+        return dict.fromkeys(("episode_return", "episode_length"), np.full(count, state.steps))
+
+    def evaluated():
+        return [row["steps"] for row in read_csv(tmp_path / "evaluations.csv")]
+
+    monkeypatch.setattr(rljax.Trainer, "evaluate", improving)
+    cli(*TRAIN, "--eval-every", every, "--out", tmp_path)
+    assert played == evaluated() == steps
+    assert contents(tmp_path)["best.safetensors"] == contents(tmp_path)["checkpoint.safetensors"]
+    (tmp_path / "summary.json").unlink()
+    cli("train", "--resume", tmp_path)
+    assert read_json(tmp_path / "summary.json")["eval_return_mean"] == STEPS
+    cli("train", "--resume", tmp_path, "--steps", 20 * BATCH)
+    assert evaluated() == [*steps, {1000: 2048, 768: 2304}[every], 20 * BATCH]
+
+
+def test_max_steps_holds_for_every_evaluation_and_may_change(cli, tmp_path):
+    def length(*flags):
+        return json.loads(cli("evaluate", tmp_path, "--json", *flags).out)["eval_length_mean"]
+
+    # No pole falls within five steps.
+    cli(*TRAIN, *EVERY, "--max-steps", 5, "--out", tmp_path)
+    assert {row["eval_length_mean"] for row in read_csv(tmp_path / "evaluations.csv")} == {5}
+    assert (length(), length("--max-steps", 2)) == (5, 2)
+    (tmp_path / "summary.json").unlink()
+    cli("train", "--resume", tmp_path, "--max-steps", 3)
+    assert read_json(tmp_path / "summary.json")["eval_length_mean"] == length() == 3
+
+
+def test_a_run_without_an_info_name_is_not_drawn_as_the_worst(cli, finished, run, drawn):
+    header, *rows = (run / "metrics.csv").read_text().splitlines()
+    (run / "metrics.csv").write_text("\n".join([f"{header},info/won", *(f"{x},1" for x in rows)]))
+    edit_config(run, max_steps=7)
+    cli("plot", finished, run, "--metric", "info/won")
+    (line,) = drawn[0].lines
+    assert set(line.get_ydata()) == {1}
+
+
 def test_evaluations_resume_from_every_moment(cli, tmp_path, monkeypatch):
     folder, copies, replace = tmp_path / "run", [], os.replace
 

@@ -67,8 +67,13 @@ def test_a_folder_keeps_its_opponent(cli, refused, tmp_path):
 
 def test_a_sweep_of_a_game_is_ranked_by_play(cli, tmp_path):
     grid = "--learning-rate", 0, 3e-3, "--num-seeds", 2, "--steps", 1e5, "--eval-episodes", 400
-    assert "against the opponent" in cli("sweep", *GAME, *grid, "--out", tmp_path).err
+    result = cli("sweep", *GAME, *grid, "--out", tmp_path)
+    assert "against the opponent" in result.err
+    assert "no interval" in result.err and "nan" not in result.out
     first, second = read_csv(tmp_path / "ranking.csv")
     assert (first["learning_rate"], second["learning_rate"]) == (3e-3, 0)
     best = json.loads(cli("evaluate", tmp_path, "--best", "--json").out)
-    assert best["eval_return_mean"] == pytest.approx(first["high"])
+    assert best["eval_return_mean"] > first["iqm"]
+    # No game is won in one move.
+    cli("sweep", "--resume", tmp_path, "--steps", 1.1e5, "--max-steps", 1)
+    assert {row["iqm"] for row in read_csv(tmp_path / "ranking.csv")} == {0}

@@ -72,6 +72,18 @@ def test_a_torn_last_row_is_dropped(cli, run, tmp_path, tail):
     assert outcome(run) == outcome(tmp_path / "whole")
 
 
+def test_training_past_the_end_of_the_schedule_is_announced(cli, run):
+    def said(iterations, *flags):
+        err = cli("train", "--resume", run, "--steps", iterations * BATCH, *flags).err
+        return [line for line in err.splitlines() if "schedule ends" in line]
+
+    assert not said(13, "--anneal-steps", 13 * BATCH + 5)
+    (line,) = said(14)
+    assert "stays at 0.1 of its start" in line and f"--anneal-steps {14 * BATCH} " in line
+    (run / "summary.json").unlink()
+    assert not said(14)
+
+
 def test_a_complete_run_is_left_alone(cli, run):
     before = contents(run)
     assert "is complete" in cli("train", "--resume", run).err

@@ -186,7 +186,7 @@ def test_an_edit_that_would_mislabel_the_runs_is_refused(refused, grid, edit, ha
 def test_the_advice_to_extend_the_schedule_can_be_followed(cli, refused, grid):
     resume = "sweep", "--resume", grid, "--steps", STEPS + BATCH, "--anneal-to", 0
     refused("raise --anneal-steps", *resume, "--anneal-steps", STEPS)
-    cli(*resume, "--anneal-steps", 50 * BATCH)
+    assert "schedule ends" not in cli(*resume, "--anneal-steps", 50 * BATCH).err
     after = tensors(grid)
     assert (after["states/algorithm/learning_rate/num_iterations"] == 50).all()
     assert (after["states/algorithm/learning_rate/end"] == 0).all()
@@ -214,6 +214,13 @@ def test_each_discount_rises_from_its_own_start_and_takes_a_new_schedule(cli, un
     stored = tensors(tmp_path / "run")
     for name, values in dict(start=[0.5, 0.9], end=[0.95, 0.99], num_iterations=[50, 50]).items():
         np.testing.assert_allclose(stored[f"states/algorithm/gamma/{name}"][:, 0], values, 1e-6)
+
+
+def test_a_short_sweep_is_played_up_to_max_steps_and_told_of_its_schedules_end(cli, grid):
+    flags = "--steps", STEPS + BATCH, "--anneal-steps", STEPS, "--max-steps", 3
+    assert "schedule ends" in cli("sweep", "--resume", grid, *flags).err
+    # The last iteration's 32 steps are less than two episodes, and no pole falls within three.
+    assert {row["iqm"] for row in read_csv(grid / "ranking.csv")} == {3}
 
 
 def test_lost_or_edited_results_come_back(cli, grid):
