@@ -39,7 +39,7 @@ def evaluate(flags: Settings) -> None:
         evaluator = Evaluator(trainer, settings, state, folder if is_own else None)
         greedy = flags.get("greedy", True)
         if video:
-            length = flags.get("max_steps", min(stored["max_steps"], _VIDEO_STEPS))
+            length = flags.get("max_steps") or min(stored["max_steps"], _VIDEO_STEPS)
             video.record(evaluator, state, greedy, length)
         scores = evaluator.scores(state, greedy)
     print(folders.to_json(scores) if flags.get("json") else f"{folder}: {in_words(scores)}")

@@ -43,8 +43,8 @@ def iqm_interval(tasks: Sequence[np.ndarray]) -> tuple[float, float, float]:
         # The percentiles of n seeds lie too close, by sqrt(n / (n - 1)) times Student's t over
         # the normal's 1.96. That is a little under n / (n - 2).
         ends = middle + (ends - middle) * fewest / (fewest - 2)
-    middle, low, high = (float(x) if np.isfinite(x) else math.nan for x in (middle, *ends))
-    return middle, low, high
+    iqm, low, high = (float(x) if np.isfinite(x) else math.nan for x in (middle, *ends))
+    return iqm, low, high
 
 
 def late_means(metrics: dict[str, Any], name: str, last: float) -> np.ndarray:

@@ -29,7 +29,7 @@ def test_a_run_folder(finished):
         *("summary.json", "history.jsonl", "curve.png"),
     }
     config, summary = (read_json(finished / f"{name}.json") for name in ("config", "summary"))
-    assert (config["version"], config["env"], config["learning_rate"]) == (3, "CartPole-v1", 0.01)
+    assert (config["version"], config["env"], config["learning_rate"]) == (4, "CartPole-v1", 0.01)
     assert config.keys() >= vars(rljax.PPO()).keys() - {"optimizer"}
     assert (summary["steps"], summary["eval_episodes"]) == (STEPS, 100)
     assert summary["steps_per_second"] == pytest.approx(STEPS / summary["train_seconds"])
