@@ -21,7 +21,7 @@ from rljax._core.distributions.base import Distribution, draw_noise, sample_from
 from rljax._core.progress import progress_bar
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat
-from rljax._learning.glitches import find_glitches
+from rljax._learning.glitches import is_broken, lost_among
 from rljax.envs._protocol import HostEnv, Simulator, TimeStep
 
 # Evaluation opens no more copies than this; each may be a process of its own.
@@ -141,11 +141,12 @@ class Simulation:
     ) -> tuple[TimeStep, PyTree, np.ndarray]:
         """Restarts the copies that broke, if it can. Also returns which of the steps are lost."""
         assert self._simulator is not None
-        is_broken, lost = find_glitches(Agents().transition(obs, sample, result), np)
-        rows = is_broken & live & ~(result.terminated | result.truncated)
+        step = Agents().transition(obs, sample, result)
+        broken = is_broken(step, np) & live
+        rows = broken & ~(result.terminated | result.truncated)
         if rows.any() and (fresh := self._simulator.restart(rows, next_obs)) is not None:
             result, next_obs = result.replace(truncated=result.truncated | rows), fresh
-        return result, next_obs, lost & live
+        return result, next_obs, lost_among(step, broken, np)
 
     def _resume(self, key: jax.Array, start: Position) -> tuple[Position, np.ndarray]:
         """Starts new episodes unless this state is the one that the last rollout left."""

@@ -12,7 +12,8 @@ from rljax._acting.task import Task
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.records import PyTree, Record, static
-from rljax._core.trees import all_finite, repeat, select
+from rljax._core.trees import repeat, select
+from rljax._learning.glitches import is_broken
 from rljax.envs._protocol import TimeStep
 
 
@@ -34,8 +35,16 @@ def add_step(xp: Any, scores: Metrics, running: Any, obs: PyTree, result: TimeSt
     A step that training would lose makes the return NaN.
     """
     info, scores, shape = result.info or {}, dict(scores), running.shape
-    is_sound = all_finite(obs, shape, xp) & (result.terminated | all_finite(result.obs, shape, xp))
-    reward = xp.where(is_sound.reshape(-1, *[1] * (result.reward.ndim - 1)), result.reward, xp.nan)
+    ends = xp.broadcast_to(result.terminated, result.reward.shape[::-1]).T
+    step = Trajectory(
+        obs=obs,
+        action=None,
+        reward=result.reward,
+        terminated=ends,
+        truncated=None,
+        next_obs=result.obs,
+    )
+    reward = xp.where(is_broken(step, xp), xp.nan, result.reward)
     sums = {name: or_zero(x, xp) for name, x in info.items()}
     for name, x in episode_metrics(reward, running, info, sums).items():
         is_last = name.startswith("info/")

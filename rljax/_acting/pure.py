@@ -16,7 +16,7 @@ from rljax._algorithms.trajectory import Trajectory
 from rljax._core.distributions.base import draw_noise, sample_from_noise
 from rljax._core.records import PyTree
 from rljax._core.trees import merge_axes, select, size_in_bytes
-from rljax._learning.glitches import find_glitches
+from rljax._learning.glitches import is_broken, lost_among
 from rljax._networks.contract import Output
 
 # The limits by which a `Plan` is chosen. Work is as `jaxprs.work` counts it.
@@ -93,12 +93,12 @@ class Actor:
         env_state, result = jax.vmap(self.task.step)(draws.step_keys, now.env_state, action)
 
         step = agents.transition(obs, sample, result)
-        is_broken, lost = find_glitches(step)
-        is_broken = agents.any(is_broken)
-        truncated = agents.spread(result.truncated | (is_broken & ~result.terminated))
-        step = step.replace(distribution=out.distribution, truncated=truncated, _lost=lost)
+        broken = is_broken(step)
+        is_cut = agents.any(broken) & ~result.terminated
+        truncated = step.truncated | agents.spread(is_cut)
+        step = step.replace(distribution=out.distribution, truncated=truncated, _lost=broken)
 
-        ended = result.terminated | result.truncated | is_broken
+        ended = result.terminated | result.truncated | is_cut
         env_state, next_obs = self._reset(draws.resets, ended, (env_state, result.obs))
         ended = agents.spread(ended)
         next_carry = self.policy.model.reset_carry(carry, ended)
@@ -115,7 +115,7 @@ class Actor:
 
     def finish(self, rows: Row, draws: Draws) -> tuple[Trajectory, jax.Array | None]:
         """What is cheaper in one large batch than step by step. Returns the `end_value` too."""
-        steps = rows.step
+        steps = rows.step.replace(_lost=lost_among(rows.step, rows.step._lost))
         if self.plan.is_large:
             return steps, rows.end_value
         flags = steps.terminated | steps.truncated | draws.is_last[:, None]

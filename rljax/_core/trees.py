@@ -22,14 +22,6 @@ def is_key(x: Any) -> bool:
     return hasattr(x, "dtype") and bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
-def all_finite(tree: PyTree, shape: tuple[int, ...], xp: Any = jnp) -> Any:
-    """Whether each entry along the leading axes, `shape`, is finite in all leaves."""
-    flags = xp.ones(shape, bool)
-    for x in filter(is_float, jax.tree.leaves(tree)):
-        flags = flags & xp.isfinite(x).all(tuple(range(len(shape), x.ndim)))
-    return flags
-
-
 def same_structure(a: PyTree, b: PyTree) -> bool:
     structure: Any = jax.tree.structure(a)
     return bool(structure == jax.tree.structure(b))
