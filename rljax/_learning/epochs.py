@@ -30,7 +30,7 @@ class Minibatch(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """What one minibatch hands to the next. A flag that no option reads is `None`."""
+    """What one minibatch hands to the next: `params` packed, and `None` for an unused flag."""
 
     params: PyTree
     opt_state: PyTree
@@ -71,7 +71,7 @@ def run_epochs(
         if minibatch.advantage is not None:
             part = part.replace(advantage=minibatch.advantage)
         objective = Objective(batcher, algorithm, state.params, minibatch.key, part)
-        gradient = objective.gradient(now.params, optimizer.pack)
+        gradient = objective.gradient(optimizer.unpack(now.params), optimizer.pack)
         metrics = gradient.metrics | {"grad_norm": optax.tree.norm(gradient.grads)}
 
         skipped = ~(jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"]))
@@ -97,7 +97,7 @@ def run_epochs(
         return now._replace(params=new[0], opt_state=new[1]), report
 
     start = Carry(
-        trained,
+        optimizer.pack(trained),
         state.opt_state,
         rate=jnp.asarray(algorithm.learning_rate),
         has_stepped=jnp.zeros_like(algorithm.learning_rate, bool) if adapts_rate else None,
@@ -106,15 +106,14 @@ def run_epochs(
     end, reports = jax.lax.scan(step, start, minibatches)
 
     # A finite gradient can still overflow in the optimiser. That undoes the whole update.
-    leaves = jax.tree.leaves(optimizer.pack(end.params))
-    finite = jnp.array([jnp.isfinite(x).all() for x in leaves], bool).all()
+    finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(end.params)], bool).all()
     end, (metrics, applied) = select(finite, end, start), _summarize(reports, finite)
     if adapts_rate:
         metrics["learning_rate"] = end.rate
     metrics["explained_variance"] = explained_variance(
         batch.value, batch.target, batch.mask, axis_name=batcher.placement.axis_name
     )
-    return end.params, end.opt_state, metrics, applied
+    return optimizer.unpack(end.params), end.opt_state, metrics, applied
 
 
 def _minibatches(

@@ -21,7 +21,7 @@ MAX_PACKED = 2**18
 
 
 class Optimizer:
-    """It takes a *packed* gradient: one vector for a small network, else the pytree itself.
+    """It steps *packed* gradients and parameters: one vector if small, else the pytree itself.
 
     `params` are the trained ones, of which only the shapes count.
     """
@@ -97,12 +97,13 @@ class Optimizer:
             optimizer = self._build(rate)
             if isinstance(optimizer, Elementwise):
                 updates, opt_state = optimizer.update(grads, opt_state)
-                return optax.apply_updates(params, self.unpack(updates)), opt_state
-            grads, opt_state = self.unpack(grads), self._renewed(opt_state, rate, params)
+                return optax.apply_updates(params, updates), opt_state
+            grads, params = self.unpack(grads), self.unpack(params)
+            opt_state = self._renewed(opt_state, rate, params)
             updates, opt_state = optax.with_extra_args_support(optimizer).update(
                 grads, opt_state, params, grad=grads, **extras
             )
-            return optax.apply_updates(params, updates), opt_state
+            return self.pack(optax.apply_updates(params, updates)), opt_state
 
     def _build(self, rate: Real) -> optax.GradientTransformation:
         return hook(current_algorithm(self._state), "make_optimizer")(rate)
