@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from rljax.envs._probing import random_action
 
@@ -28,3 +29,20 @@ def assert_steady_types(env):
     for path, x in jax.tree.leaves_with_path(timestep.obs):
         assert x.dtype == (bool if "action_mask" in jax.tree_util.keystr(path) else np.float32)
     assert all(x.shape == () for x in jax.tree.leaves(timestep.replace(obs=None)))
+
+
+def precisions(env):
+    """Those of all matrix products in a reset and a step. Nothing compiles."""
+
+    def play():
+        action = random_action(np.random.default_rng(0), env.action_space, None)
+        return env.step(KEY, env.reset(KEY)[0], action)
+
+    def within(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "dot_general":
+                yield from eqn.params["precision"] or [None]
+            for inner in jaxprs_in_params(eqn.params):
+                yield from within(inner)
+
+    return set(within(jax.make_jaxpr(play)().jaxpr))

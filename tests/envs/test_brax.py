@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import rljax
-from tests.envs.pure import KEY, assert_steady_types, episode
+from tests.envs.pure import KEY, assert_steady_types, episode, precisions
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Brax System")]
 
@@ -106,3 +106,15 @@ def test_randomisation_is_honoured_or_refused(envs):
         rljax.envs.from_brax(wrapped)
     with pytest.raises(ValueError, match="one model for each key"):
         rljax.envs.from_brax(task, randomize=lambda sys, _: heavier(sys, jax.random.split(KEY)))
+
+
+def test_the_physics_take_exact_products_unless_the_user_has_chosen():
+    def tilted(sys, keys):
+        models, in_axes = heavier(sys, keys)
+        return models.replace(gravity=models.gravity @ jax.numpy.eye(3)[::-1]), in_axes
+
+    env = pendulum(randomize=tilted)
+    assert precisions(env) == precisions(pendulum()) == {jax.lax.Precision.HIGHEST}
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert precisions(env) == {jax.lax.Precision.HIGH}
+    assert jax.config.jax_default_matmul_precision is None

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import rljax
-from tests.envs.pure import KEY, episode
+from tests.envs.pure import KEY, episode, precisions
 
 pytestmark = pytest.mark.slow
 # Only the control suite is used here, since the robots download their assets.
@@ -103,3 +103,7 @@ def test_true_takes_the_tasks_own_randomiser_and_its_wrapper_is_refused(playgrou
     )
     with pytest.raises(ValueError, match="randomize="):
         rljax.envs.from_brax(wrapped)
+
+
+def test_the_physics_take_exact_products():
+    assert precisions(rljax.envs.make(f"playground:{NAME}")) == {jax.lax.Precision.HIGHEST}

@@ -23,8 +23,17 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def foreign_code() -> Iterator[None]:
-    """Runs a library's task under JAX's default rules, whatever stricter ones the user has set."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    """Runs a library's task under JAX's default rules, whatever stricter ones the user has set.
+
+    Its matrix products are at full precision, unless the user has chosen one: an accelerator's
+    default rounds their inputs, which changes the physics.
+    """
+    precision = jax.config.jax_default_matmul_precision or "highest"
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision(precision),
+    ):
         yield
 
 
