@@ -4,8 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.spaces import MultiDiscrete
 
 import rljax
+from tests.envs.test_images import Film
+from tests.envs.test_policy import RAW, SPACE, started, without
+from tests.envs.toys import host
 from tests.learning.linear import LEARNER, OBS, random_trajectory
 from tests.support import run_python
 from tests.training.toys import KEY
@@ -104,6 +108,40 @@ def test_onnx_runtime_gives_the_trainers_actions(case, jax2onnx, tmp_path):
     for size in 1, 7:
         actions = np.load(tmp_path / f"actions{size}.npy")
         np.testing.assert_allclose(actions, expected[:, :size], rtol=1e-3, atol=0.02)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_the_file_takes_a_simulators_own_observations(x64, jax2onnx):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    env = host(lambda i: Film(SPACE, action_space=MultiDiscrete([2, 3])))
+    _, trainer, state = started(env, normalize_obs=True, critic_only=["secret"])
+    actor, params = trainer.policy(state, critic=False)
+    leaves, structure = jax.tree.flatten(without(RAW, "secret"))
+
+    def act(*entries):
+        distribution, _ = actor.apply(params, structure.unflatten(entries))
+        return distribution.to_action(distribution.mode())
+
+    batch = jax.export.symbolic_shape("B")
+    with jax.enable_x64(x64):
+        leaves = [jnp.asarray(x) for x in leaves]
+        inputs = [jax.ShapeDtypeStruct((*batch, *x.shape), x.dtype) for x in leaves]
+        model = jax2onnx.to_onnx(jax.vmap(act), inputs)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+
+    SPACE.seed(0)
+    samples = [SPACE.sample() for _ in range(30)]
+    for obs in samples:
+        obs["action_mask"][[0, 2]] = 1
+    columns = jax.tree.map(lambda *rows: np.stack(rows), *samples)
+    entries = zip(
+        session.get_inputs(), jax.tree.leaves(without(columns, "secret")), inputs, strict=True
+    )
+    feed = {x.name: column.astype(spec.dtype) for x, column, spec in entries}
+    expected = np.array([trainer.act(KEY, state, obs, greedy=True)[0] for obs in samples])
+    assert len(np.unique(expected, axis=0)) > 3
+    np.testing.assert_array_equal(np.transpose(session.run(None, feed)), expected)
 
 
 @pytest.mark.filterwarnings("ignore")

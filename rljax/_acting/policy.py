@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rljax._acting.normalizers import (
     has_integer_stats,
@@ -14,11 +15,12 @@ from rljax._acting.normalizers import (
     normalize_obs,
     with_integer_stats,
 )
+from rljax._core.checks import check_same_shape
 from rljax._core.distributions import Categorical, Distribution, Joint
 from rljax._core.distributions.base import is_distribution
 from rljax._core.records import PyTree, Record, static
 from rljax._core.spaces import Box, Discrete, fit_to_space
-from rljax._core.trees import named_entries, repeat, same_structure
+from rljax._core.trees import is_float, name_of, named_entries, repeat, same_structure
 from rljax._networks.architectures import actor_of
 from rljax._networks.contract import AnyNetwork, Output, RecurrentNetwork, split_action_mask
 from rljax._networks.model import Model
@@ -66,13 +68,21 @@ class Policy:
         _check_fit(self.action_space, distribution)
         return jax.vmap(partial(fit_to_space, self.action_space))(distribution.to_action(sample))
 
-    def standalone(self, weights: Weights, critic: bool) -> tuple[AnyNetwork, PyTree]:
-        """A network of raw observations, and its parameters, which include any statistics."""
+    def standalone(
+        self, weights: Weights, critic: bool, example: PyTree, convert: Callable[[PyTree], PyTree]
+    ) -> tuple[AnyNetwork, PyTree]:
+        """A network of raw observations, and its parameters, which include any statistics.
+
+        `convert` takes one observation that a user holds to the structure and shapes of `example`.
+        """
         network, params, obs_stats = self.model.network, weights.params, weights.obs_stats
         unseen: frozenset[str] = frozenset()
         if not critic:
             network, params, unseen = actor_of(network, params) or (network, params, unseen)
         parts, structure = jax.tree.flatten(self.action_space)
+
+        def converted(obs: PyTree) -> PyTree:
+            return like_example(example, convert(_with_blanks(example, obs, unseen)))
 
         def seen(obs: PyTree) -> PyTree:
             entries = named_entries(obs) if unseen else {}
@@ -87,12 +97,13 @@ class Policy:
             return params["params"], normalize_obs(params["obs_stats"], seen(obs))
 
         def apply(params: PyTree, obs: PyTree, *carry: PyTree) -> tuple[Any, ...]:
-            distribution, value, *rest = network.apply(*for_raw(params, obs), *carry)
+            distribution, value, *rest = network.apply(*for_raw(params, converted(obs)), *carry)
             if any(isinstance(part, Box) for part in parts):
                 distribution = _InSpace(inner=distribution, space=(tuple(parts), structure))
             return distribution, value if critic else None, *rest
 
         def init(key: jax.Array, obs: PyTree) -> PyTree:
+            obs = converted(obs)
             first = network.init(key, obs)
             if has_integer_stats(params):
                 first = with_integer_stats(network, first, repeat(repeat(obs, 1), 1), None)
@@ -108,6 +119,34 @@ class Policy:
             changes["unroll"] = None  # It would disagree with this `apply`.
         standalone = dataclasses.replace(network, init=init, apply=apply, **changes)
         return standalone, joined(params, obs_stats)
+
+
+def like_example(example: PyTree, obs: PyTree) -> PyTree:
+    """`obs` in the environment's dtypes, since a network reads uint8, and only that, as pixels."""
+
+    def convert(path: tuple[Any, ...], like: jax.Array, entry: Any) -> jax.Array:
+        name = f"obs{jax.tree_util.keystr(path)}"
+        x = jnp.asarray(entry)
+        check_same_shape(**{name: x, "one observation of env": like})
+        return x if is_float(x) and not is_float(like) else x.astype(like.dtype)
+
+    return jax.tree.map_with_path(convert, example, obs)
+
+
+def _with_blanks(example: PyTree, obs: PyTree, unseen: frozenset[str]) -> PyTree:
+    """`obs` with zeros for the `unseen` entries, which it may hold or lack."""
+    if not unseen:
+        return obs
+    given, needed = named_entries(obs), named_entries(example).keys() - unseen
+    if given.keys() - unseen != needed:
+        raise ValueError(f"obs must have the entries {sorted(needed)}, got {list(given)}")
+
+    def entry(path: tuple[Any, ...], like: PyTree) -> PyTree:
+        if (name := getattr(path[0], "key", name_of(path))) in needed:
+            return given[name]
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+
+    return jax.tree.map_with_path(entry, example, is_leaf=lambda x: x is not example)
 
 
 def random_action(key: jax.Array, space: PyTree, obs: PyTree) -> PyTree:

@@ -4,22 +4,21 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from rljax._acting.episodes import name_agents
 from rljax._acting.normalizers import initial_obs_stats
 from rljax._acting.play import Match
-from rljax._acting.policy import Weights, picker
+from rljax._acting.policy import Weights, like_example, picker
 from rljax._acting.task import check_env_params
 from rljax._algorithms.algorithm import Algorithm, Metrics, refuse_zero, with_arrays
 from rljax._algorithms.schedules import at_iteration
 from rljax._algorithms.trajectory import Trajectory, checked
-from rljax._core.checks import as_key, check_choice, check_int, check_range, check_same_shape
+from rljax._core.checks import as_key, check_choice, check_int, check_range
 from rljax._core.records import PyTree, replace_unchecked
 from rljax._core.returns.steps import Estimate
 from rljax._core.spaces import check_space
-from rljax._core.trees import is_float, repeat, size_in_bytes
+from rljax._core.trees import repeat, size_in_bytes
 from rljax._learning.mesh import Axes, ParamSpecs
 from rljax._learning.placement import TRAJECTORY, Role
 from rljax._learning.update import Updater
@@ -241,7 +240,7 @@ class Trainer:
             first = repeat(policy.model.first_carry(), agents.count)
             if carry is not None and first is None:
                 raise ValueError("carry is set, but the network is not recurrent")
-            obs, rows = agents.to_rows(repeat((_like(runner.example[1].obs, obs), carry), 1))
+            obs, rows = agents.to_rows(repeat((like_example(runner.example[1].obs, obs), carry), 1))
             _, *result = policy.act(
                 weights, obs, first if carry is None else rows, picker(key, greedy)
             )
@@ -256,11 +255,15 @@ class Trainer:
 
         It is one agent's. Its distribution's `to_action` gives what the environment takes, within
         any `Box`. With `critic=False` its value is `None`, and it needs no `critic_only` entry.
+        As for `act`, a host environment's observation may be the simulator's own.
         """
         check_choice("critic", critic, (False, True))
         policy, weights = self._runner.policy, self._weights(state)
-        params = policy.model.as_given(weights.params, self._runner.example_obs)
-        return policy.standalone(weights.replace(params=params), critic)
+        env, example = self._runner.env, self._runner.example_obs
+        params = policy.model.as_given(weights.params, example)
+        # Not the runner's `convert`, through which the policy would keep the simulators open.
+        convert = env.convert if isinstance(env, HostEnv) else lambda obs: obs
+        return policy.standalone(weights.replace(params=params), critic, example, convert)
 
     def _weights(self, state: HasWeights, argument: str = "state") -> Weights:
         """The parameters, and the statistics that they were trained under, by whichever trainer."""
@@ -322,14 +325,3 @@ class Trainer:
         # A lone array of integers has no statistics, whatever the option.
         setup, obs = self._runner.setup, self._runner.example_obs
         return setup.normalize_obs and jax.eval_shape(initial_obs_stats, obs) is not None
-
-
-def _like(expected: PyTree, obs: PyTree) -> PyTree:
-    """`obs` in the environment's dtypes, since a network reads uint8, and only that, as pixels."""
-
-    def convert(like: jax.Array, entry: Any) -> jax.Array:
-        x = jnp.asarray(entry)
-        check_same_shape(**{"obs": x, "one observation of env": like})
-        return x if is_float(x) and not is_float(like) else x.astype(like.dtype)
-
-    return jax.tree.map(convert, expected, obs)

@@ -10,6 +10,7 @@ import numpy as np
 from rljax._core.checks import as_array, is_traced
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, Discrete
+from rljax._core.trees import is_float
 from rljax.envs._adapters.spaces import Layout, kind, observation_encoder
 from rljax.envs._probing import Shape
 
@@ -51,8 +52,10 @@ def convert_features(space: Any, layout: Layout, like: PyTree, obs: Any, name: s
 
     x, traced = as_array(name, obs), is_traced(obs)
     discrete = kind(space) in ("Discrete", "MultiDiscrete")
-    if like.dtype == np.uint8 and x.dtype != np.uint8 and not traced and np.any(x != np.uint8(x)):
-        raise ValueError(f"{name} is an image, and must hold whole numbers from 0 to 255")
+    # Traced floats cannot be looked at, and if they ran from 0 to 1 the image would turn black.
+    is_cast = like.dtype == np.uint8 and x.dtype != np.uint8
+    if is_cast and (is_float(x) if traced else np.any(x != np.uint8(x))):
+        raise ValueError(f"{name} is an image, and must hold whole numbers from 0 to 255, as uint8")
     if x.shape == like.shape and not (discrete and x.shape == space.shape and x.dtype.kind != "f"):
         return x.astype(like.dtype)
     if x.shape != space.shape:
