@@ -28,7 +28,7 @@ def foreign_code() -> Iterator[None]:
     Its matrix products are at full precision, unless the user has chosen one: an accelerator's
     default rounds their inputs, which changes the physics.
     """
-    precision = jax.config.jax_default_matmul_precision or "highest"
+    precision = getattr(jax.config, "jax_default_matmul_precision", None) or "highest"
     with (
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
