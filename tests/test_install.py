@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from rljax.envs._make import _LIBRARIES
+from tests import hints
 from tests.support import ROOT
 
 
@@ -24,3 +26,9 @@ def test_a_wheel_and_a_git_url_both_train(tmp_path):
         run(rljax, "train", "CartPole-v1", "--steps", "1e5", "--out", name)
         assert json.loads((tmp_path / name / "summary.json").read_text())["eval_return_mean"] > 100
         run(pip, "uninstall", "--quiet", "--yes", "rljax")
+
+
+def test_the_manual_has_the_lines_that_the_hints_stage_tries():
+    libraries = {name.partition(":")[0] for name in hints.table()}
+    assert libraries == set(_LIBRARIES)
+    assert all(hints.line_of(page, word) for page, word in hints.LINES)

@@ -46,7 +46,8 @@ def from_jumanji(env: Any) -> Env:
 
 def make(name: str, /, **options: Any) -> Env:
     """A registered task; the options go to its constructor."""
-    jumanji = require("jumanji", "jumanji")
+    # Jumanji 1.1.2 imports dm-tree, and does not list it.
+    jumanji = require("jumanji", "jumanji dm-tree")
     check_name("jumanji", name, jumanji.registered_environments())
     return from_jumanji(jumanji.make(name, **options))
 
