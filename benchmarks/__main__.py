@@ -35,7 +35,7 @@ def main() -> None:
             table.add_argument("--only", default="", help="a regular expression that picks rows")
         if function.startswith("speed"):
             table.add_argument("--turns", type=int, default=5, help="timings of each contender")
-            table.add_argument("--beside", type=Path, help="another clone, to race its rljax too")
+            table.add_argument("--beside", type=Path, help="another clone, to race as the peer")
         if function.startswith(("learning", "clock")):
             out = Path("runs", "clock" if name == "clock" else "learning")
             table.add_argument("--out", type=Path, default=out, help="where runs are kept")

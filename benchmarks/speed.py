@@ -47,12 +47,19 @@ def products(work: Work) -> Field:
 
 
 MEMORY = Work(64, 128, 3, hidden_sizes=(128,), shared=True)
+RECIPE = Work(16, 128, 30, network="recipe")
 PIXELS = MEMORY._replace(network="cnn", iterations=2)
 # Each row's work, its CPU devices and its peers.
 ON_CPU: dict[str, tuple[Work, int, Callable[[Work], Field]]] = {
     "4 envs × 128 steps": (Work(4, 128, 300), 1, rejax),
     "256 envs × 32 steps, two cores": (Work(256, 32, 30), 2, rejax),
     "16 runs of 4 × 128, two cores": (Work(4, 128, 30, runs=16), 2, rejax),
+    "the recipe, 16 × 128": (RECIPE, 1, lambda _: {}),
+    "the recipe on Breakout, 16 × 128": (
+        RECIPE._replace(iterations=5, task="gymnax:Breakout-MinAtar"),
+        1,
+        lambda _: {},
+    ),
     "gru of 128, 64 × 128": (MEMORY._replace(network="gru"), 1, script),
     "mingru of 128, 64 × 128": (MEMORY._replace(network="mingru"), 1, script),
     "cnn on Breakout, 64 × 128": (PIXELS._replace(task="gymnax:Breakout-MinAtar"), 1, products),
@@ -67,7 +74,7 @@ ON_CPU: dict[str, tuple[Work, int, Callable[[Work], Field]]] = {
 }
 
 
-def training_rows(only: str) -> Iterator[tuple[str, Work, Contender, Field]]:
+def training_rows(only: str, with_peers: bool) -> Iterator[tuple[str, Work, Contender, Field]]:
     on_accelerator = {
         title: (work, 1, rejax if work.has_peer else lambda _: {})
         for title, work in ON_ACCELERATOR.items()
@@ -81,7 +88,8 @@ def training_rows(only: str) -> Iterator[tuple[str, Work, Contender, Field]]:
         if library and not importlib.util.find_spec(library):
             row(title, f"needs `pip install {library}`", *[""] * 4)
             continue
-        yield title, work, Contender("ours:train", {"work": work, "devices": devices}), peers(work)
+        ours = Contender("ours:train", {"work": work, "devices": devices})
+        yield title, work, ours, peers(work) if with_peers else {}
     if platform() == "cpu" and re.search(only, title := "overlap, with a slow simulator"):
         work = Work(64, 16, 10, hidden_sizes=(512, 512))
         ours, plain = (
@@ -93,14 +101,11 @@ def training_rows(only: str) -> Iterator[tuple[str, Work, Contender, Field]]:
 
 def compare(ours: Contender, peers: Field, args: argparse.Namespace) -> tuple:
     """rljax's timing, then the fastest peer's name and timing, and its seconds over rljax's."""
-    field = {"rljax": ours} | peers
     if args.beside:
         paths = os.pathsep.join([str(args.beside.resolve()), str(CLONE)])
-        field["beside"] = ours._replace(variables={"PYTHONPATH": paths})
-    timings = race(field, args.turns)
+        peers = {"the other clone": ours._replace(variables={"PYTHONPATH": paths})}
+    timings = race({"rljax": ours} | peers, args.turns)
     own = timings["rljax"]
-    if args.beside:
-        print(f"<!-- {spread(timings['beside'].seconds / own.seconds, 2)} × {args.beside} -->")
     name = min(peers, key=lambda name: np.median(timings[name].seconds), default="rljax")
     return own, name, timings[name], timings[name].seconds / own.seconds
 
@@ -108,11 +113,11 @@ def compare(ours: Contender, peers: Field, args: argparse.Namespace) -> tuple:
 def training(args: argparse.Namespace) -> None:
     speeds = "thousand steps a second"
     header("work", speeds, "peer", "its speed", "times as fast", "seconds to compile: ours, its")
-    for title, work, ours, peers in training_rows(args.only):
+    for title, work, ours, peers in training_rows(args.only, not args.beside):
         own, name, peer, ratios = compare(ours, peers, args)
         speed, theirs = (f"{work.steps / np.median(x.seconds) / 1e3:,.4g}" for x in (own, peer))
-        cells = (name, theirs, spread(ratios, 2)) if peers else ("",) * 3
-        row(title, speed, *cells, f"{own.first:.1f}" + f", {peer.first:.1f}" * bool(peers))
+        cells = ("",) * 3 if peer is own else (name, theirs, spread(ratios, 2))
+        row(title, speed, *cells, f"{own.first:.1f}" + f", {peer.first:.1f}" * (peer is not own))
 
 
 def gae(args: argparse.Namespace) -> None:
@@ -132,9 +137,8 @@ def gae(args: argparse.Namespace) -> None:
 
 
 def start(args: argparse.Namespace) -> None:
-    header("cache", "seconds")
+    header("cache", "seconds", *["times as fast"] * bool(args.beside))
     for title in ("empty", "full"):
         options = {"keeps_cache": title == "full"}
-        row(
-            title, spread(compare(Contender("ours:first_command", options), {}, args)[0].seconds, 1)
-        )
+        own, _, _, ratios = compare(Contender("ours:first_command", options), {}, args)
+        row(title, spread(own.seconds, 1), *[spread(ratios, 2)] * bool(args.beside))

@@ -110,7 +110,10 @@ class Evaluator:
             "eval_return_mean": float(returns.mean()),
             "eval_return_std": float(returns.std()),
             "eval_length_mean": float(lengths.mean()),
-        } | {f"eval_{name}": float(x.mean()) for name, x in episodes.items()}
+        }
+        for name, x in episodes.items():
+            reported = x[~np.isnan(x)] if name.startswith("info/") else x
+            scores[f"eval_{name}"] = float(reported.mean()) if reported.size else math.nan
         if cut := int((lengths >= max_steps).sum()):
             scores["eval_cut_episodes"] = cut
             say(f"warning: {cut} of {count} episodes ran to the limit of {max_steps:,} steps")

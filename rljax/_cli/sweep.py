@@ -76,6 +76,8 @@ class Sweep(Job):
             )
         if n := skips.any(axis=-1).sum():
             say(f"warning: {n} runs skipped updates for a NaN or an infinity; see skipped_updates")
+        if n := self._whole().metrics["lost_steps"].any(axis=-1).sum():
+            say(f"warning: in {n} runs the environment gave a NaN or an infinity; see lost_steps")
 
     def report_complete(self) -> None:
         super().report_complete()

@@ -31,7 +31,7 @@ class Run(Job):
         (self._algorithm,) = runs.make_algorithms([settings])
         # Only there can an iteration hold fewer live steps than the schedule foresees.
         self._on_host = isinstance(env, HostEnv)
-        self._iterations = self._skipped = 0
+        self._iterations = self._skipped = self._lost = 0
 
     def compile(self, checkpoint: Path | None) -> TrainState:
         self.state = self._first_state() if checkpoint is None else self._restore(checkpoint)
@@ -92,7 +92,7 @@ class Run(Job):
             return pictures.draw_run(self.folder)
         # A short run is given up too, if it ended after little but skips.
         if (stuck := self.skipped_in_a_row) >= PATIENCE or 2 * stuck > self._iterations:
-            cause = _cause_of_skips(self.trainer.collect(self.state)[1])
+            cause = _cause_of_skips(self.trainer, self.state)
             raise Failed(
                 f"every update of the last {stuck} iterations was skipped: {cause}. The checkpoint "
                 "holds the last finite weights"
@@ -128,6 +128,13 @@ class Run(Job):
                 f"{self.updates_per_iteration} updates for a NaN or an infinity; metrics.csv "
                 "counts them in skipped_updates"
             )
+        if (lost := rows["lost_steps"]).any() and not self._lost:
+            first = np.flatnonzero(lost)[0]
+            say(
+                f"warning: in iteration {rows['iteration'][first]} the environment gave a NaN or an "
+                "infinity. Such steps are left out, and metrics.csv counts them in lost_steps"
+            )
+        self._lost += int(lost.sum())
         self._iterations += len(skipped)
         self._skipped += int(skipped.sum())
 
@@ -147,23 +154,19 @@ def _with_weights_of(folder: Path, state: TrainState, settings: Settings) -> Tra
     return rljax.load(path, like=state, only=["obs_stats"])
 
 
-def _cause_of_skips(trajectory: Any) -> str:
-    """The earliest non-finite number in a rollout, since the later ones follow from it."""
-    diverged = "the network's output is not finite; in a new run, try a lower --learning-rate"
-    suspects = [
-        (trajectory.obs, "the environment gives a NaN or infinite observation"),
-        ((trajectory.action, trajectory.log_prob, trajectory.value), diverged),
-        (trajectory.reward, "the environment gives a NaN or infinite reward"),
-        (trajectory.next_value, "the environment gives a NaN or infinite observation"),
-    ]
-    found = [
-        (np.argwhere(~np.isfinite(leaf))[0, 0], rank)
-        for rank, (tree, _) in enumerate(suspects)
-        for leaf in jax.tree.leaves(tree)
-        if not np.isfinite(leaf).all()
-    ]
-    if found:
-        return suspects[min(found)[1]][1]
+def _cause_of_skips(trainer: rljax.Trainer, state: TrainState) -> str:
+    def is_finite(*trees: Any) -> bool:
+        return all(np.isfinite(x).all() for x in jax.tree.leaves(trees))
+
+    steps = trainer.collect(state)[1]
+    if not steps.mask.any():
+        # A rollout keeps nothing of a lost step, but a recording does.
+        seen = trainer.record(state.key, state, len(steps.mask), greedy=False)[0]
+        what = "observation or reward" if is_finite(seen.reward) else "reward"
+        what = what if is_finite(seen.obs, seen.next_obs) else "observation"
+        return f"the environment gives a NaN or infinite {what}"
+    if not is_finite(steps.action, steps.log_prob, steps.value):
+        return "the network's output is not finite; in a new run, try a lower --learning-rate"
     return (
         "a loss or a gradient overflows; in a new run, try a lower --learning-rate, or "
         "--normalize-rewards"

@@ -222,7 +222,9 @@ def _check_axes(subject: str, names: Sequence[str], mesh: Mesh) -> None:
 
 def check_mesh(mesh: Mesh) -> None:
     if not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh's, got {mesh!r}")
+        raise TypeError(
+            f"mesh must be such as jax.sharding.Mesh(jax.devices(), 'batch'), got {mesh!r}"
+        )
 
 
 @contextlib.contextmanager

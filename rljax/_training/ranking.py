@@ -13,7 +13,7 @@ NUM_RESAMPLES = 2000
 MIN_SEEDS = 3
 # What `weights` tells a skipped iteration by.
 OF_SKIPS = ("skipped_updates", "grad_norm")
-_COUNTS = ("iteration", "steps", "num_steps", "num_episodes", "skipped_updates")
+_COUNTS = ("iteration", "steps", "num_steps", "num_episodes", "skipped_updates", "lost_steps")
 
 
 def rank(scores: np.ndarray, lowest_first: bool = False) -> list[dict[str, Any]]:

@@ -85,12 +85,15 @@ def test_a_late_info_name_becomes_a_column_and_the_run_resumes(cli, tmp_path, mo
     cli("evaluate", ".")
 
 
-def test_one_bad_reward_is_a_warning_and_training_goes_on(cli, tmp_path):
-    Faulty.faults = iter([(0, 0)] * 3 * BATCH + [(0, np.nan)])
+def test_bad_rewards_are_one_warning_and_training_goes_on(cli, tmp_path):
+    Faulty.faults = iter(([(0, 0)] * 3 * BATCH + [(0, np.nan)]) * 2)
     result = cli(*TRAIN)
-    skips = [row["skipped_updates"] for row in read_csv(tmp_path / "metrics.csv")]
-    assert (np.count_nonzero(skips), len(skips)) == (1, STEPS // BATCH)
-    assert f"warning: iteration {np.argmax(skips) + 1} skipped" in result.err
+    rows = read_csv(tmp_path / "metrics.csv")
+    lost = [row["lost_steps"] for row in rows]
+    assert (sum(lost), len(lost)) == (2, STEPS // BATCH)
+    assert not any(row["skipped_updates"] for row in rows)
+    assert f"warning: in iteration {np.argmax(lost) + 1} the environment gave" in result.err
+    assert result.err.count("lost_steps") == 1
     assert np.isfinite(read_json(tmp_path / "summary.json")["eval_return_mean"])
 
 
