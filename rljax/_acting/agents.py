@@ -33,8 +33,8 @@ class Agents:
         return jax.tree.map(lambda x: split_axis(x, (len(x) // self.count, self.count)), tree)
 
     def spread(self, tree: PyTree) -> PyTree:
-        """Gives each agent its environment's number: from leaves `[B]` to `[B × A]`."""
-        return jax.tree.map(lambda x: jnp.repeat(x, self.count), tree) if self.shape else tree
+        """Gives each agent its environment's number: from `[..., B]` to `[..., B × A]`."""
+        return jax.tree.map(lambda x: jnp.repeat(x, self.count, -1), tree) if self.shape else tree
 
     def any(self, flags: jax.Array) -> jax.Array:
         """Whether any of an environment's agents is flagged: from `[..., B × A]` to `[..., B]`."""

@@ -93,12 +93,8 @@ class Actor:
         env_state, result = jax.vmap(self.task.step)(draws.step_keys, now.env_state, action)
 
         step = agents.transition(obs, sample, result)
-        broken = is_broken(step)
-        is_cut = agents.any(broken) & ~result.terminated
-        truncated = step.truncated | agents.spread(is_cut)
-        step = step.replace(distribution=out.distribution, truncated=truncated, _lost=broken)
-
-        ended = result.terminated | result.truncated | is_cut
+        step = step.replace(distribution=out.distribution)
+        ended = result.terminated | result.truncated | agents.any(is_broken(step))
         env_state, next_obs = self._reset(draws.resets, ended, (env_state, result.obs))
         ended = agents.spread(ended)
         next_carry = self.policy.model.reset_carry(carry, ended)
@@ -109,20 +105,26 @@ class Actor:
         if not is_large:
             return after, Row(step, carry, None)
         # Now no distribution, successor or carry is needed later, and so XLA stores none.
-        step = step.replace(log_prob=out.distribution.log_prob(sample))
+        step = self._with_lost(step).replace(log_prob=out.distribution.log_prob(sample))
         end_value = self._values(ended | draws.is_last, step.next_obs, carry, plain_up_to=math.inf)
         return after, Row(step, None, end_value)
 
     def finish(self, rows: Row, draws: Draws) -> tuple[Trajectory, jax.Array | None]:
         """What is cheaper in one large batch than step by step. Returns the `end_value` too."""
-        steps = rows.step.replace(_lost=lost_among(rows.step, rows.step._lost))
         if self.plan.is_large:
-            return steps, rows.end_value
+            return rows.step, rows.end_value
+        steps = self._with_lost(rows.step)
         flags = steps.terminated | steps.truncated | draws.is_last[:, None]
         obs, carry = merge_axes((steps.next_obs, rows.carry_after))
         end_value = self._values(flags.ravel(), obs, carry, plain_up_to=FEW_STEPS)
         steps = steps.replace(log_prob=steps.distribution.log_prob(steps.action))  # type: ignore[union-attr]
         return steps, None if end_value is None else end_value.reshape(flags.shape)
+
+    def _with_lost(self, steps: Trajectory) -> Trajectory:
+        """Marks the lost steps, and truncates all agents of a copy that broke."""
+        agents, broken = self.task.agents, is_broken(steps)
+        is_cut = agents.spread(agents.any(broken)) & ~steps.terminated
+        return steps.replace(truncated=steps.truncated | is_cut, _lost=lost_among(steps, broken))
 
     def _reset(self, resets: PyTree, ended: jax.Array, old: PyTree) -> PyTree:
         if self.plan.draws_resets:

@@ -131,8 +131,8 @@ class Run(Job):
         if (lost := rows["lost_steps"]).any() and not self._lost:
             first = np.flatnonzero(lost)[0]
             say(
-                f"warning: in iteration {rows['iteration'][first]} the environment gave a NaN or an "
-                "infinity. Such steps are left out, and metrics.csv counts them in lost_steps"
+                f"warning: in iteration {rows['iteration'][first]} the environment gave a NaN or "
+                "an infinity. Such steps are left out, and metrics.csv counts them in lost_steps"
             )
         self._lost += int(lost.sum())
         self._iterations += len(skipped)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from rljax._core.records import Record
-from rljax._core.trees import AxisName, is_float, select, sum_over_devices
+from rljax._core.trees import AxisName, is_float, select, split_axis, sum_over_devices
 
 # A standardised feature stays within plus and minus this.
 LIMIT = 10.0
@@ -103,20 +103,26 @@ class RunningStats(Record):
         their geometric mean, which a spike among them hardly moves. A feature that first moves
         has no scale but its own value, if that is not 0.
         """
-        distance = abs(jax.lax.stop_gradient(offsets))
-        reach = jax.lax.stop_gradient(jnp.maximum(self.reach, self.usual_reach))
+        known = abs(offsets), middle, jnp.maximum(self.reach, self.usual_reach)
+        distance, middle, reach = jax.lax.stop_gradient(known)
+        # A copy's steps are judged a few at a time, by the furthest, which is far less work.
+        length, width = valid.shape[:2]
+        size = length * width * (1 if axis_name is None else jax.lax.axis_size(axis_name))
+        span = max(n for n in range(1, 9) if length % n == 0 and n <= max(size // 128, 1))
+        peaks = jnp.where(valid, distance, -1)
+        peaks = split_axis(peaks, (length // span, span)).max(1)
+        count = sum_over_devices((peaks >= 0).sum((0, 1), peaks.dtype), axis_name)
+        few = jnp.minimum(FEW + FEW_SHARE * span * count, count / 2)
         # Twice, for a feature that has two scales at once, as noise and contacts are.
         for _ in range(2):
-            is_far = valid & (distance > reach[None, None])
-            logs = jnp.where(is_far, _rough_log2(distance), 0)
-            sums = (x.sum((0, 1), distance.dtype) for x in (valid, is_far, logs))
-            size, num_far, total = sum_over_devices(tuple(sums), axis_name)
-            typical = jnp.exp2(total / jnp.maximum(num_far, 1))
+            is_far = peaks > reach[None, None]
+            logs = jnp.log(jnp.where(is_far, peaks, 1))
+            sums = is_far.sum((0, 1), peaks.dtype), logs.sum((0, 1))
+            num_far, total = sum_over_devices(sums, axis_name)
+            typical = jnp.exp(total / jnp.maximum(num_far, 1))
             is_first = (reach == 0) & ((middle == 0) | (typical < REACH * abs(middle)))
-            is_real = num_far > jnp.where(
-                is_first, 0, jnp.minimum(FEW + FEW_SHARE * size, size / 2)
-            )
-            reach = jnp.where(is_real, jnp.minimum(REACH * typical, jnp.finfo(reach).max), reach)
+            wider = jnp.minimum(REACH * typical, jnp.finfo(reach.dtype).max)
+            reach = jnp.where(num_far > jnp.where(is_first, 0, few), wider, reach)
         is_usual = (distance <= reach[None, None]) | ~self.is_unit_free
         return self.replace(reach=reach), valid & is_usual
 
@@ -124,12 +130,12 @@ class RunningStats(Record):
         """Merges in all of `x` that is `valid`, by the formula of Chan et al. (1979)."""
         dtype = self.mean.dtype
         # Measured from one of the samples, a constant feature has exactly its own value as mean.
-        origin = jax.lax.stop_gradient(x).astype(dtype).max((0, 1), where=valid, initial=-jnp.inf)
+        first = jax.lax.stop_gradient(x[0]).astype(dtype)
+        origin = first.max(0, where=valid[0], initial=-jnp.inf)
         origin = origin if axis_name is None else jax.lax.pmax(origin, axis_name)
-        origin = jnp.where(jnp.isfinite(origin), origin, 0)
+        origin = jnp.where(jnp.isfinite(origin), origin, self.mean)
         x = jnp.where(valid, _minus(x, origin), 0)
-        sums = valid.sum((0, 1), dtype), x.sum((0, 1)), valid.any(range(2, x.ndim)).sum()
-        added, total, num_samples = sum_over_devices(sums, axis_name)
+        added, total = sum_over_devices((valid.sum((0, 1), dtype), x.sum((0, 1))), axis_name)
         mean = total / jnp.maximum(added, 1)
         squares = (jnp.where(valid, x - mean[None, None], 0) ** 2).sum((0, 1))
         var = sum_over_devices(squares, axis_name) / jnp.maximum(added, 1)
@@ -148,7 +154,9 @@ class RunningStats(Record):
         is_good = jnp.isfinite(merged[1][0]) & (added > 0)
         (mean, mean_error), (var, var_error) = select(is_good, merged, old)
         errors = dict(mean_error=mean_error, var_error=var_error)
-        return self.replace(mean=mean, var=var, count=self.count.add(num_samples), **errors)
+        return self.replace(
+            mean=mean, var=var, count=self.count.add(added.max(initial=0)), **errors
+        )
 
     def standardize(self, x: jax.Array) -> jax.Array:
         """(x − mean) / deviation within ±`LIMIT`, for `x` with any leading axes."""
@@ -207,12 +215,6 @@ def _minus(x: jax.Array, origin: jax.Array) -> jax.Array:
         return offsets
     rest = (x - rounded.astype(x.dtype)).astype(f"int{8 * x.dtype.itemsize}")
     return offsets + rest.astype(origin.dtype)
-
-
-def _rough_log2(x: jax.Array) -> jax.Array:
-    """Rounded down. It is read from the bits, since a logarithm would double the cost."""
-    bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
-    return (bits >> 23) - 127
 
 
 def _add(total: jax.Array, x: jax.Array, error: jax.Array) -> tuple[jax.Array, jax.Array]:

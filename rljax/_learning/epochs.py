@@ -92,8 +92,8 @@ def run_epochs(
 
         dtype = metrics["loss"].dtype
         sums = *metrics.values(), gradient.weight, gradient.active_weight
-        row = [*(jnp.where(allowed, x.astype(dtype), 0) for x in sums), skipped.astype(dtype)]
-        report = Report(row=jnp.stack(row), names=tuple(metrics))
+        row = jnp.where(allowed, jnp.stack([x.astype(dtype) for x in sums]), 0)
+        report = Report(row=jnp.append(row, skipped.astype(dtype)), names=tuple(metrics))
         return now._replace(params=new[0], opt_state=new[1]), report
 
     start = Carry(

@@ -21,6 +21,7 @@ from rljax._learning.hooks import check_metric_names, is_next_obs
 from rljax._learning.placement import Role
 from rljax._networks.contract import Output
 
+Pack = Callable[[PyTree], PyTree]
 # The exact KL that steers an adapted learning rate, apart from any `kl` that a loss reports.
 STEERING_KL = "<steering kl>"
 # These are means over all that trains. Every other metric leaves the inactive steps out.
@@ -54,11 +55,10 @@ class Objective:
     key: jax.Array
     minibatch: Batch
 
-    def gradient(self, trained: PyTree, pack: Callable[[PyTree], PyTree]) -> Gradient:
+    def gradient(self, trained: PyTree, pack: Pack) -> Gradient:
         """Over all devices. `pack` lays the gradient out as the optimiser wants it."""
         axis_name = self.batcher.placement.axis_name
-        sums = self._over_microbatches(varying(trained, axis_name))
-        sums = sums.replace(grads=pack(sums.grads))
+        sums = self._over_microbatches(varying(trained, axis_name), pack)
         if axis_name is not None:
             # As one vector, so that the devices meet once.
             vector, unravel = ravel_pytree(sums)
@@ -83,10 +83,10 @@ class Objective:
         moved = optax.tree.sub(trained, fixed)
         return gradient.metrics["loss"] + optax.tree.vdot(gradient.grads, moved)
 
-    def _over_microbatches(self, trained: PyTree) -> Gradient:
+    def _over_microbatches(self, trained: PyTree, pack: Pack) -> Gradient:
         count, size = self.algorithm.num_microbatches, self.batcher.size(self.minibatch)
         if count == 1:
-            return self._of_part(trained, self.key, self.minibatch)
+            return self._of_part(trained, pack, self.key, self.minibatch)
         if size % count:
             raise ValueError(
                 f"num_microbatches={count} must divide the {size} "
@@ -96,18 +96,18 @@ class Objective:
 
         def add(grads: PyTree, inputs: tuple[jax.Array, jax.Array]) -> tuple[PyTree, Gradient]:
             key, indices = inputs
-            part = self._of_part(trained, key, self.batcher.take(self.minibatch, indices))
+            part = self._of_part(trained, pack, key, self.batcher.take(self.minibatch, indices))
             grads = jax.tree.map(lambda total, g: total + g.astype(total.dtype), grads, part.grads)
             return self.batcher.placement.pin(Role.PARAMS, grads), part.replace(grads=None)
 
         zeros = jax.tree.map(
-            lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, "float32")), trained
+            lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, "float32")), pack(trained)
         )
         inputs = jax.random.split(self.key, count), jnp.arange(size).reshape(count, -1)
         grads, parts = jax.lax.scan(add, zeros, inputs)
         return jax.tree.map(jnp.sum, parts).replace(grads=grads)
 
-    def _of_part(self, trained: PyTree, key: jax.Array, part: Batch) -> Gradient:
+    def _of_part(self, trained: PyTree, pack: Pack, key: jax.Array, part: Batch) -> Gradient:
         """Sums over this device's steps. The gradient is divided by the minibatch's full size."""
         weights, acting = part.weight, acting_steps(part)
 
@@ -124,6 +124,7 @@ class Objective:
             return weigh(per_step["loss"], part.mask).sum() / self.minibatch.reward.size, per_step
 
         grads, per_step = jax.grad(loss, has_aux=True)(trained)
+        grads = pack(grads)
         terms = [weigh(x, part.mask if k in OF_ALL_STEPS else acting) for k, x in per_step.items()]
         # Stacked, the metrics take one reduction and not one each.
         sums = dict(zip(per_step, jax.vmap(jnp.sum)(jnp.stack(terms)), strict=True))

@@ -321,12 +321,7 @@ class _ActorCritic(Stages):
     def decode(self, params: PyTree, obs: PyTree, x: PyTree) -> tuple[Any, ...]:
         sides = self._sides()
         policy = self.head.apply(params["actor"], x[sides[0]], split_action_mask(obs)[1])
-        value = None
-        if self.critic:
-            value = dense(params["critic"]["head"], x[sides[-1]])[0]
-            # A tanh would give an infinite final observation a finite value, to be trained towards.
-            for entry in jax.tree.leaves(self._seen_by(sides[-1], obs)):
-                value = jnp.where(jnp.isfinite(entry).all(), value, jnp.nan)
+        value = dense(params["critic"]["head"], x[sides[-1]])[0] if self.critic else None
         return policy, value
 
     def _sides(self) -> tuple[str, ...]:
