@@ -43,7 +43,7 @@ def products(work: Work) -> Field:
     """Breakout's `cnn` goes forwards once to act; in each epoch, forwards and twice backwards."""
     multiplications = 8 * 8 * 36 * 16 + 1024 * 128 + 128 * 4
     options = {"operations": 2 * multiplications * work.steps * (1 + 3 * EPOCHS)}
-    return {"its arithmetic in large products": Contender("peers:products", options, ONE_THREAD)}
+    return {"pure matrix multiplication": Contender("peers:products", options, ONE_THREAD)}
 
 
 MEMORY = Work(64, 128, 3, hidden_sizes=(128,), shared=True)
