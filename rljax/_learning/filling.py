@@ -45,6 +45,15 @@ def fill_masked(steps: Trajectory) -> Trajectory:
     )
 
 
+def with_own_pictures(filled: Trajectory, obs: Any) -> Trajectory:
+    """Puts a simulator's pictures back. Any network can take them, and a copy would be large."""
+
+    def pick(path: tuple[Any, ...], own: jax.Array, x: jax.Array) -> jax.Array:
+        return own if x.dtype == jnp.uint8 and x.ndim > 3 and not is_action_mask(path) else x
+
+    return filled.replace(obs=jax.tree.map_with_path(pick, obs, filled.obs))
+
+
 def fill_inactive(steps: Trajectory) -> Trajectory:
     """Overwrites all that an inactive step or a `context` row says about its action."""
     active, distribution, log_prob = as_read(steps).active, steps.distribution, steps.log_prob

@@ -17,7 +17,7 @@ from rljax._core.trees import AxisName, select, sum_over_devices, varying, with_
 from rljax._learning import glitches, values
 from rljax._learning.batching import Batcher
 from rljax._learning.epochs import run_epochs
-from rljax._learning.filling import fill_inactive, fill_masked, with_weight
+from rljax._learning.filling import fill_inactive, fill_masked, with_own_pictures, with_weight
 from rljax._learning.hooks import State, added_metrics, call_hook, hook_key, same_arrays
 from rljax._learning.mesh import Axes, ParamSpecs, placement_for
 from rljax._learning.optimizer import Optimizer
@@ -101,14 +101,15 @@ class Updater:
                 steps = steps.replace(initial_carry=self.model.first_carries(steps.reward.shape[1]))
             if steps.context is not None:
                 steps = steps.replace(context=live_only(steps.context, steps.mask))
-            steps = steps if is_collected else glitches.with_lost(steps)
+            steps, obs = steps if is_collected else glitches.with_lost(steps), steps.obs
             steps = glitches.contained(steps, has_memory=batcher.axis == 1)
             steps = varying(fill_masked(steps), self.placement.axis_name)
             if steps.episode_step is None:
                 steps = steps.replace(episode_step=values.count_episode_steps(steps))
             steps = values.with_outputs(batcher, state.params, steps)
             steps = values.with_values(batcher, state, steps, end_value)
-            return glitches.without_lost(steps, self.model.first_carry())
+            steps = glitches.without_lost(steps, self.model.first_carry())
+            return with_own_pictures(steps, obs) if is_collected else steps
 
         roles = [roles_of(type(state)), TRAJECTORY, Role.COLUMNS], TRAJECTORY
         return self.placement.per_device(derive, *roles)(state, steps, end_value)

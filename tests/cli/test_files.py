@@ -68,7 +68,7 @@ def test_a_damaged_checkpoint_is_refused(unusable, run):
     unusable("checkpoint.safetensors is damaged: leaf .* checksum")
     safetensors.numpy.save_file(state, path, {"format": "pt"})
     unusable("checkpoint.safetensors.*did not write")
-    safetensors.numpy.save_file(state, path, {"format": "rljax", "version": "4"})
+    safetensors.numpy.save_file(state, path, {"format": "rljax", "version": "99"})
     unusable("checkpoint.safetensors.*newer rljax")
     path.unlink()
     unusable("No such file.*checkpoint.safetensors")
@@ -93,7 +93,7 @@ def test_the_checkpoint_of_another_network_is_refused(unusable, run):
         (lambda text: text + " " * 2**20, "larger than"),
         (lambda text: "[1]", "no format version"),
         (lambda text: '{"model_type": "gpt2"}', "no format version"),
-        (lambda text: text.replace('"version": 3', '"version": 4'), "newer rljax"),
+        (lambda text: text.replace('"version": 4', '"version": 99'), "newer rljax"),
         (lambda text: text.replace('"seed": 0,', ""), "lacks seed"),
         (lambda text: text.replace('"target_kl": null,', ""), "lacks target_kl"),
         (lambda text: text.replace('"reward_clip": 10.0,', ""), "lacks reward_clip"),

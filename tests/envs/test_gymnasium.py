@@ -71,7 +71,7 @@ def test_an_info_name_that_the_trial_missed_joins_the_others():
 
     assert run(host(build, info_names=[]), 2, 2)[1].info == {}
     for env in host(build), host(build, info_names=["rare"]):
-        assert run(env, 2, 2)[1].info["rare"][-1].tolist() == [0, 4]
+        np.testing.assert_array_equal(run(env, 2, 2)[1].info["rare"][-1], [np.nan, 4])
 
 
 def test_a_task_that_never_ends_in_the_trial():
@@ -237,8 +237,9 @@ def test_info_is_each_copys_own_at_every_step(mode, listed):
 
     _, steps, _, live = run(rljax.envs.from_gymnasium(factory), 3, 12)
     count, ended = steps.obs[..., 0], steps.terminated
-    expected = {"score": 0.75 * ended, "deep/won": 5.0 * ended, "pickup": 2.0 * (count == 1) * live}
-    chex.assert_trees_all_equal(steps.info, expected)
+    expected = {"score": 0.75 * ended, "deep/won": 5.0 * ended}
+    expected["pickup"] = np.where(count == 1, 2, np.nan)
+    np.testing.assert_equal(steps.info, {k: np.where(live, x, np.nan) for k, x in expected.items()})
 
 
 def test_a_registered_tasks_info_is_each_copys_own(monkeypatch):
@@ -313,7 +314,7 @@ def test_a_number_of_shape_one_is_that_number(way, monkeypatch):
     _, steps, _, live = run(env, 2, 5)
     assert steps.terminated[:3, 0].tolist() == [False, False, True]
     np.testing.assert_array_equal(steps.reward, live)
-    np.testing.assert_array_equal(steps.info["cost"], 2 * live)
+    np.testing.assert_array_equal(steps.info["cost"], np.where(live, 2, np.nan))
 
 
 def test_a_reward_of_several_numbers_is_refused(monkeypatch):

@@ -68,6 +68,12 @@ def test_the_mean_is_over_steps_and_not_over_devices():
 
     x[0, 0] = np.inf
     state, metrics = step(KEY, start, random_trajectory(reward=x, mask=x > 0))
+    assert (metrics["lost_steps"], metrics["skipped_updates"]) == (1, 0)
+    assert_close(PARAMS["v"][0] - state.params["v"][0], 3)
+
+    # Finite, but the gradient's norm overflows.
+    x[0, 0] = 1e38
+    state, metrics = step(KEY, start, random_trajectory(reward=x, mask=x > 0))
     assert metrics["skipped_updates"] == 1
     for shard in state.params["v"].addressable_shards:
         assert_close(shard.data, PARAMS["v"], 0)

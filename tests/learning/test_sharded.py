@@ -124,7 +124,7 @@ def test_split_parameters_go_with_recurrence_vtrace_and_any_optimiser(network):
     ("options", "error", "message"),
     [
         (dict(mesh=None, batch_axes="data"), ValueError, "but mesh is None"),
-        (dict(mesh=4), TypeError, "mesh must be a jax.sharding.Mesh"),
+        (dict(mesh=4), TypeError, "mesh must be such as jax.sharding.Mesh"),
         (dict(axis_name="data"), ValueError, "axis_name .* cannot go with mesh"),
         (dict(batch_axes="batch"), ValueError, r"batch_axes must name .*\('batch',\)"),
         (dict(batch_axes=0), TypeError, "batch_axes must be"),

@@ -225,7 +225,7 @@ def test_a_file_cut_anywhere_is_refused(path):
     [
         (None, "rljax.save did not write"),
         ({"format": "pt"}, "rljax.save did not write"),
-        ({"format": "rljax", "version": "4"}, "version 4 .* newer rljax"),
+        ({"format": "rljax", "version": "99"}, "version 99 .* newer rljax"),
         ({"format": "rljax", "version": "1", "dtypes": "[]"}, "damaged"),
         ({"format": "rljax", "version": "1", "dtypes": '{"value": []}'}, "damaged"),
         ({"format": "rljax", "version": "1", "dtypes": "[" * 10**5}, "damaged"),
@@ -241,7 +241,7 @@ def test_every_flipped_bit_is_refused(path):
     state = {"var": np.float32([1, 2]), "n": np.int32([3, 4])}
     save(path, state)
     intact = path.read_bytes()
-    damaged = [intact.replace(b'"version":"3"', b'"version":"1"'), intact.replace(b"I32", b"U32")]
+    damaged = [intact.replace(b'"version":"4"', b'"version":"1"'), intact.replace(b"I32", b"U32")]
     for bit in range(8 * len(intact)):
         damaged.append(data := bytearray(intact))
         data[bit // 8] ^= 1 << bit % 8
