@@ -85,14 +85,14 @@ def train(out: Path, arguments: str, seeds: list[int]) -> None:
     import rljax
     from benchmarks import ours
     from rljax._cli import build, flags
-    from rljax._storage import runs
+    from rljax._runs import objects
 
     rljax.configure_cpu(1)
     given = flags.parse(["train", *arguments.split()])[1]
     env = ours.make(given["env"], **given.get("env_option", {}))
     settings = build.resolve("train", env, given)
-    trainer, (algorithm,) = runs.make_trainer(env, settings), runs.make_algorithms([settings])
-    batch, start = runs.batch_size(settings), START
+    trainer, (algorithm,) = objects.make_trainer(env, settings), objects.make_algorithms([settings])
+    batch, start = objects.batch_size(settings), START
     metric = "info/won" if "SMAX" in arguments else "episode_return"
     for seed in seeds:
         state, rows = trainer.init(jax.random.key(seed), algorithm), []

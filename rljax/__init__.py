@@ -47,11 +47,11 @@ from rljax._learning.compiler import configure_cpu
 from rljax._learning.learner import Learner
 from rljax._networks.architectures import cnn, gru, mingru, mlp
 from rljax._networks.contract import Network, RecurrentNetwork
-from rljax._recipe import recipe
+from rljax._runs.calls import sweep, train
+from rljax._runs.objects import load_run
+from rljax._runs.recipe import recipe
 from rljax._storage.checkpoint import load, save
-from rljax._storage.runs import load_run
 from rljax._training.settings import grid
-from rljax._training.sweep import sweep
 from rljax._training.trainer import Trainer
 from rljax.envs._protocol import Env, TimeStep
 
@@ -117,6 +117,7 @@ __all__ = [
     "sweep",
     "td_errors",
     "token_log_probs",
+    "train",
     "value_loss",
     "vtrace",
 ]

@@ -27,11 +27,11 @@ def curves(
 ) -> "Axes":
     """Host-only: draws a metric against environment steps, and returns the axes.
 
-    `metrics` is what `Trainer.run` or `sweep` gives: arrays `[iterations]` for one run,
+    `metrics` is what `train`, `Trainer.run` or `sweep` gives: arrays `[iterations]` for one run,
     `[seeds, iterations]` for one curve with a band, or `[settings, seeds, iterations]` for a curve
     a setting. A list draws each entry's curves; an entry that is itself a list makes one curve of
     all that it holds: lone runs, which may differ in length, or several tasks' sweeps. `labels` has
-    one text a curve.
+    one text a curve. The steps are the entry `steps`, or else the running total of `num_steps`.
 
     A curve is the interquartile mean over its runs. From three seeds on it has a band, the 95%
     interval of `SweepResult.ranking`, for which each task's seeds are resampled apart (Agarwal et
@@ -56,7 +56,7 @@ def curves(
         raise ValueError("metrics holds no run")
     if labels is not None and (isinstance(labels, str) or len(labels) != len(groups)):
         raise ValueError(f"labels must be a list of {len(groups)}, one a curve, got {labels!r}")
-    in_steps = all("num_steps" in run for own in runs for run in own)
+    in_steps = all("steps" in run or "num_steps" in run for own in runs for run in own)
     ax = _axes(ax)
     lines, band = [], ""
     for i, group in enumerate(groups):
@@ -191,7 +191,7 @@ def _groups(entry: _Metrics | Sequence[_Metrics], metric: str) -> list[list[list
     for name in needed:
         if name not in entry:
             raise ValueError(f"there is no metric {name!r}; there are {', '.join(entry)}")
-    read = [*needed, "num_steps", *([] if is_episodic(metric) else OF_SKIPS)]
+    read = [*needed, "steps", "num_steps", *([] if is_episodic(metric) else OF_SKIPS)]
     arrays = {name: np.asarray(entry[name]) for name in read if name in entry}
     shape = arrays[metric].shape
     if not 1 <= len(shape) <= 3 or any(x.shape != shape for x in arrays.values()):
@@ -209,10 +209,7 @@ def _groups(entry: _Metrics | Sequence[_Metrics], metric: str) -> list[list[list
 
 def _resample(runs: list[_Metrics], metric: str, in_steps: bool) -> tuple[np.ndarray, np.ndarray]:
     """Positions `[points]` and values `[seeds, points]`: NaN if absent, and -inf if broken."""
-    xs = [
-        np.cumsum(run["num_steps"] if in_steps else np.ones(len(run[metric])), dtype=float)
-        for run in runs
-    ]
+    xs = [_steps(run) if in_steps else 1.0 + np.arange(len(run[metric])) for run in runs]
     edges = np.linspace(0, max(x.max(initial=0) for x in xs), _MAX_POINTS + 1)[1:]
     sums = np.zeros((3, len(runs), _MAX_POINTS))
     is_broken, is_over = np.zeros((2, len(runs), _MAX_POINTS), bool)
@@ -233,6 +230,10 @@ def _resample(runs: list[_Metrics], metric: str, in_steps: bool) -> tuple[np.nda
         if (real := weight > 0).any():
             seed[:] = np.interp(x, x[real], total[real] / weight[real], left=np.nan)
     return x, np.select([is_broken[:, drawn], is_over[:, drawn]], [-np.inf, np.nan], seeds)
+
+
+def _steps(run: _Metrics) -> np.ndarray:
+    return run["steps"].astype(float) if "steps" in run else run["num_steps"].cumsum(dtype=float)
 
 
 def _bands(values: np.ndarray, sizes: list[int]) -> np.ndarray:

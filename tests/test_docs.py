@@ -15,6 +15,7 @@ from tests.support import ROOT, run_python
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PAGES["CHANGELOG.md"] = ROOT / "CHANGELOG.md"
 NEEDS = {"networks.md": ["flax.nnx", "equinox"], "sweeps.md": ["optuna"]}
+NEEDS["own-task.md"] = ["flax.nnx", "jax2onnx", "onnxruntime"]
 NEEDS["export.md"] = ["flatbuffers", "flax.nnx", "jax2onnx", "onnxruntime"]
 
 

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax import _cli, _recipe
-from rljax._cli import build, flags, pictures
-from rljax._storage import runs
+from rljax import _cli
+from rljax._cli import build, flags
+from rljax._runs import choices, objects, pictures, traits
 from tests.storage.released_2 import Heater
 from tests.support import assert_close, run_python
 from tests.test_docs import blocks
 from tests.training.teams import Bids, Copies, Relay
-from tests.training.toys import KEY, Clock, Guess, score
+from tests.training.toys import KEY, Clock, Guess, linear, score
 
 Sensors = collections.namedtuple("Sensors", ["state", "privileged_state"])
 
@@ -72,6 +72,22 @@ CELLS = {
     "agents": (Relay, {}, "", dict(critic_only=["world_state"], gamma=0.95)),
     "game": (Bids, {}, "", dict(entropy_coef=0.3, opponent="random")),
     "host": (lambda: rljax.envs.make("gymnasium:Pendulum-v1"), {}, "", dict(entropy_coef=0)),
+    "settings": (
+        lambda: acting(rljax.Box(-1, 1, (6,))),
+        dict(gamma=0.9, hidden_sizes=(8, 4), network="mingru", activation=jax.nn.elu, devices=2),
+        "--gamma 0.9 --hidden-sizes 8 4 --network mingru --activation elu --devices 2",
+        dict(gamma=0.9, horizon_growth=None, carry_size=64),
+    ),
+    "preset": (
+        Clock,
+        dict(preset="cleanrl", max_grad_norm=None),
+        *("--preset cleanrl --steps 1e6 --max-grad-norm None", dict(num_envs=4, optimizer="adam")),
+    ),
+    "vpg": (
+        Clock,
+        *(dict(algorithm="vpg", baseline=None), "--algorithm vpg --baseline None"),
+        dict(num_epochs=1),
+    ),
     "mesh": (Clock, dict(mesh=3), "--devices 3", dict(num_envs=18)),
     "tiny": (
         Clock,
@@ -94,14 +110,15 @@ def test_python_and_the_command_build_the_same_run(cell):
     assert {name: settings[name] for name in expected} == expected
 
     def described(trainer, algorithm):
-        network, obs = trainer._runner.policy.model.network, trainer._runner.example_obs
-        program = jax.make_jaxpr(lambda obs: network.apply(network.init(KEY, obs), obs))(obs)
+        network, obs = trainer.network, trainer._runner.example_obs
+        carry = [network.initial_carry] if hasattr(network, "initial_carry") else []
+        program = jax.make_jaxpr(lambda x: network.apply(network.init(KEY, x), x, *carry))(obs)
         return trainer._runner.setup, trainer._placement.mesh, algorithm, str(program)
 
     trainer, algorithm, num_iterations = rljax.recipe(env, **options | mesh)
-    theirs = runs.make_trainer(env, settings, settings["devices"])
-    assert described(trainer, algorithm) == described(theirs, *runs.make_algorithms([settings]))
-    assert num_iterations == settings["steps"] // runs.batch_size(settings)
+    theirs = objects.make_trainer(env, settings, settings["devices"])
+    assert described(trainer, algorithm) == described(theirs, *objects.make_algorithms([settings]))
+    assert num_iterations == settings["steps"] // objects.batch_size(settings)
     if cell != "host":
         # Sizes that do not fit are refused only when an update is traced.
         jax.eval_shape(lambda: trainer.run(trainer.init(KEY, algorithm), 1))
@@ -208,13 +225,13 @@ def test_its_choices_suit_a_recurrent_network_on_a_mesh_and_an_observation_of_fl
 
 
 def test_a_game_of_real_actions_gets_no_bonus_that_would_blow_up_its_noise():
-    task = _recipe.traits_of(Bids())._replace(num_reals=1)
-    assert _recipe.complete(task, {})["entropy_coef"] == 0
+    task = traits.traits_of(Bids())._replace(num_reals=1)
+    assert choices.complete(task, {})["entropy_coef"] == 0
 
 
 def test_a_game_is_known_by_rewards_that_cancel():
     envs = Bids(), Relay(), Copies(), Guess()
-    assert [_recipe.traits_of(env).is_game for env in envs] == [True, False, False, False]
+    assert [traits.traits_of(env).is_game for env in envs] == [True, False, False, False]
     assert (
         rljax.recipe(Bids()).algorithm.entropy_coef > rljax.recipe(Relay()).algorithm.entropy_coef
     )
@@ -224,7 +241,7 @@ def test_the_horizon_grows_for_several_real_actions_unless_a_discount_is_given()
     def gamma(num_reals, **flags):
         env = acting(rljax.Box(-1, 1, (num_reals,)))
         settings = build.resolve("train", env, {"env": "robot", "steps": 100 * 2048} | flags)
-        return runs.make_algorithms([settings])[0].gamma
+        return objects.make_algorithms([settings])[0].gamma
 
     assert [gamma(3)(i) for i in (0, 50, 100, 200)] == pytest.approx([0.99, 0.994, 0.998, 0.998])
     assert gamma(3, gamma=0.9, horizon_growth=2)(100) == pytest.approx(0.95)
@@ -246,7 +263,13 @@ def test_a_teams_horizon_is_no_longer_than_episodes_that_are_always_cut_short():
         (dict(steps=100), ValueError, "steps=100 is less than one iteration"),
         (dict(steps=0.5), (TypeError, ValueError), "steps"),
         (dict(num_envs=0), ValueError, "num_envs"),
-        (dict(learning_rate=0.1), TypeError, "learning_rate"),
+        (dict(learning_rat=0.1), TypeError, "no setting 'learning_rat'. Did you mean"),
+        (dict(eval_every=10), TypeError, "Give it to rljax.train"),
+        (dict(learning_rate=rljax.anneal(1, 0, 9)), TypeError, "use algorithm.replace"),
+        (dict(carry_size=8), ValueError, "carry_size is no setting of network='mlp'"),
+        (dict(algorithm="vpg", clip_epsilon=0.1), ValueError, "clip_epsilon is no setting"),
+        (dict(anneal_steps=None, anneal_to=0.5), ValueError, "anneal_to has no effect without"),
+        (dict(network=linear(), hidden_sizes=[8]), ValueError, "hidden_sizes is an option of a"),
     ],
 )
 def test_a_mistake_is_named(arguments, error, message):

@@ -15,15 +15,15 @@ import jax
 
 import rljax
 from rljax import _interrupt
-from rljax._cli import console, evaluate, flags, pictures, sweep, train
-from rljax._storage import folders
-from rljax._storage.schema import Settings
+from rljax._cli import console, evaluate, flags, sweep, train
+from rljax._runs import folders, homes
+from rljax._runs.schema import Settings
 
 _COMMANDS: dict[str, Callable[[Settings], int | None]] = {
-    "train": train.Run.main,
-    "sweep": sweep.Sweep.main,
+    "train": train.Train.main,
+    "sweep": sweep.Grid.main,
     "evaluate": evaluate.evaluate,
-    "plot": pictures.plot,
+    "plot": evaluate.plot,
 }
 _CACHE_FAULT = r"Error (reading|writing) persistent compilation cache entry for '(.*?)':"
 
@@ -31,11 +31,13 @@ _CACHE_FAULT = r"Error (reading|writing) persistent compilation cache entry for 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
     with console.safe_streams() as stdout, warnings.catch_warnings():
-        warnings.showwarning = lambda message, *args, **kwargs: console.say(f"warning: {message}")
+        warnings.showwarning = lambda message, *args, **kwargs: console.complain(
+            f"warning: {message}"
+        )
         try:
             _interrupt.release()
             command, given = flags.parse(sys.argv[1:] if argv is None else argv)
-            _configure_cpu(command, given)
+            _set_up_devices(command, given)
             with persistent_cache():
                 status = _COMMANDS[command](given)
             # The other commands leave their results in files.
@@ -45,27 +47,33 @@ def main(argv: Sequence[str] | None = None) -> int:
             if argv is None:
                 # XLA may still be compiling on another thread, and would crash an orderly exit.
                 _interrupt.leave()
-            console.say("interrupted")
+            console.complain("interrupted")
             return 128 + signal.SIGINT
         # A simulator or a backend may refuse a request with an error of any type.
         except Exception as error:
             if os.environ.get("RLJAX_TRACEBACK"):
                 raise
-            console.say(f"error: {console.describe(error)}")
+            console.complain(f"error: {console.describe(error)}")
             return 1
     return status or 0
 
 
-def _configure_cpu(command: str, given: Settings) -> None:
-    """XLA has a thread a device, and a lone run is fastest on one. None is one a core."""
+def _set_up_devices(command: str, given: Settings) -> None:
+    """XLA has a thread a CPU device, and a lone run is fastest on one. None is one a core."""
+    joins = given.pop("hosts", False) and not jax.distributed.is_initialized()
     count = None if command == "sweep" else given.get("devices", 1)
-    if command == "train" and "resume" in given and "devices" not in given:
-        count = folders.read_settings(folders.local(given["resume"]), command)["devices"]
+    if joins or jax.distributed.is_initialized():
+        count = None
+    elif command == "train" and "resume" in given and "devices" not in given:
+        with homes.reading(given["resume"], [folders.CONFIG, folders.HISTORY]) as folder:
+            count = folders.read_settings(folder, command)["devices"]
     if count is None and "JAX_NUM_CPU_DEVICES" in os.environ:
         count = int(os.environ["JAX_NUM_CPU_DEVICES"])
     # A program that calls `main` may have started JAX already, and keeps its devices.
     with contextlib.suppress(RuntimeError):
         rljax.configure_cpu(count)
+    if joins:
+        jax.distributed.initialize()
 
 
 @contextlib.contextmanager

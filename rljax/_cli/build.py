@@ -3,16 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from rljax._recipe import complete, traits_of
-from rljax._storage import folders, runs, schema
-from rljax._storage.schema import Settings, flag
+from rljax._runs import folders, objects, recipe, schema
+from rljax._runs.schema import Settings, flag
+from rljax._runs.traits import traits_of
 from rljax.envs._protocol import Env, HostEnv
 
 # `--resume` may change these, which leave the state alone.
-_FREE = (
-    *("steps", "checkpoint_seconds", "tensorboard", "chunk_size", "devices"),
-    *("eval_every", "eval_episodes", "max_steps", "opponent"),
-)
+_FREE = ("steps", "chunk_size", "devices", *schema.OF_LOOP)
 _OF_SCHEDULE = ("anneal_steps", "anneal_to", "warmup_steps", "horizon_growth")
 # Beside the algorithm's numbers, these leave the meaning and the layout of a run's state alone.
 _OF_TRAINING = (
@@ -26,17 +23,10 @@ _LABELS = {"env": "the environment", "swept_options": "--env-option"}
 
 def resolve(command: str, env: Env | HostEnv, flags: Settings) -> Settings:
     """A new run's config.json: the settings that the flags lead to, and that the command has."""
-    task = traits_of(env)
-    chosen = complete(task, flags if flags.get("preset") else _inherited(flags) | flags)
-    if flags.get("normalize_obs") and not task.numbers(chosen["unit_free"]):
+    task, inherited = traits_of(env), {} if flags.get("preset") else _inherited(flags)
+    settings = recipe.resolve(command, task, flags, inherited)
+    if flags.get("normalize_obs") and not task.numbers(settings["unit_free"]):
         raise ValueError("--normalize-obs has no effect: the observation has no float entry")
-    algorithm, network = chosen["algorithm"], chosen["network"]
-    schema.check_flags_apply(flags, command, algorithm, network)
-    fields = schema.FIELDS[algorithm]
-    chosen["swept_fields"] = [x for x in flags if x in fields and isinstance(flags[x], list)]
-    known = schema.applicable(command, algorithm, network)
-    settings = schema.read_stored(command, {name: chosen[name] for name in known})
-    _check_effect(settings, flags)
     return settings
 
 
@@ -59,60 +49,8 @@ def changes(folder: Path, command: str, flags: Settings) -> tuple[Settings, Sett
             raise folders.edited(folder, name, trained.get(name), value, cause)
         label = _LABELS.get(name, flag(name))
         raise ValueError(f"--resume cannot change {label} from {trained[name]} to {value}: {cause}")
-    _check_effect(trained | changed, flags)
+    recipe.check_effect(trained | changed, flags)
     return trained, changed
-
-
-def _check_effect(settings: Settings, flags: Settings) -> None:
-    """Refuses a flag that would do nothing, and steps that would train nothing."""
-    has_layers = settings["network"] != "mlp" or settings["hidden_sizes"]
-    evaluates = "num_seeds" not in settings or settings["opponent"]
-    for name, has_effect, need in [
-        ("anneal_to", settings["anneal_steps"], "--anneal-steps"),
-        ("warmup_steps", settings["anneal_steps"], "--anneal-steps"),
-        ("horizon_growth", settings["anneal_steps"], "--anneal-steps"),
-        ("horizon_growth", settings["gamma"] not in (1, [1]), "a --gamma below 1"),
-        ("reward_clip", settings["normalize_rewards"], "--normalize-rewards"),
-        ("activation", has_layers, "a hidden layer"),
-        ("shared", has_layers, "a hidden layer"),
-        ("value_coef", runs.has_critic(settings), "--baseline critic"),
-        ("eval_episodes", evaluates, "--opponent, in a sweep"),
-    ]:
-        if flags.get(name) is not None and not has_effect:
-            raise ValueError(f"{flag(name)} has no effect without {need}")
-    limits = settings["max_grad_norm"]
-    if 0 in (limits if isinstance(limits, list) else [limits]):
-        raise ValueError(
-            "--max-grad-norm 0 would shrink every gradient to nothing; for no limit, pass "
-            "--max-grad-norm None to a new run, or 1e30 to `train --resume`"
-        )
-    if settings.get("desired_kl") is not None and settings["anneal_steps"]:
-        raise ValueError("--desired-kl adapts the learning rate, so it takes no --anneal-steps")
-    if settings["critic_only"] and (settings["shared"] or not runs.has_critic(settings)):
-        raise ValueError(
-            f"only a separate critic may see {', '.join(settings['critic_only'])}, and there is "
-            "none. To show the actor everything, pass --critic-only with no name"
-        )
-    _check_steps(settings, flags)
-
-
-def _check_steps(settings: Settings, flags: Settings) -> None:
-    steps, batch = settings["steps"], runs.batch_size(settings)
-    if steps < batch:
-        raise ValueError(
-            f"--steps {steps} is less than one iteration, which takes {batch} steps "
-            f"(--num-envs {settings['num_envs']} x --rollout-length {settings['rollout_length']})"
-        )
-    if (every := flags.get("eval_every")) and every > steps - steps % batch:
-        raise ValueError(
-            f"--eval-every {every} has no effect: the run ends after {steps - steps % batch} steps"
-        )
-    falls_to_zero = settings["anneal_steps"] and not settings["anneal_to"]
-    if falls_to_zero and steps // batch > runs.anneal_iterations(settings):
-        raise ValueError(
-            f"the learning rate is 0 after {settings['anneal_steps']} of the {steps} steps, so the "
-            "rest would learn nothing; raise --anneal-steps or --anneal-to"
-        )
 
 
 def _inherited(flags: Settings) -> Settings:
@@ -141,4 +79,4 @@ def _obstacle(folder: Path, command: str, trained: Settings, name: str, value: A
         return "a change between None and a number alters the checkpoint's layout"
     if name in _OF_SCHEDULE and trained["anneal_steps"] is None:
         return "the run has no schedule"
-    return "the run adapts it" if name in runs.adapted_fields(trained) else None
+    return "the run adapts it" if name in objects.adapted_fields(trained) else None

@@ -1,25 +1,15 @@
-"""The terminal's side of a long job: messages, the progress bar, and signals to stop."""
+"""The command's messages and standard streams."""
 
 import contextlib
 import os
-import signal
 import sys
-import time
-from collections.abc import Iterator, Mapping
-from typing import Any, Self, TextIO
+from collections.abc import Iterator
+from typing import Any, TextIO
 
-import numpy as np
+import jax
 from tqdm import tqdm
 
-# Long enough to hide the cost of a call, short enough for the bar and for Ctrl-C.
-_CHUNK_SECONDS = 0.5
-# `Trainer.run` compiles once for all counts up to this.
-_MAX_CHUNK = 1024
-
-
-class Failed(RuntimeError):
-    """An error ended a job, which is saved. The message says how to go on."""
-
+from rljax._runs.pacing import Failed
 
 # What rljax and the disk raise, with a message that stands alone.
 _REFUSALS = (ValueError, ImportError, OSError, FloatingPointError, Failed)
@@ -31,14 +21,14 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error} (RLJAX_TRACEBACK=1 shows where)"
 
 
-def say(message: str) -> None:
-    """Writes a line to stderr, above the bar. Results alone go to stdout."""
+def complain(message: str) -> None:
+    """As `say`, on every process and without starting JAX."""
     tqdm.write(f"rljax: {message}", file=sys.stderr)
 
 
-def status(message: str) -> tqdm:
-    """A context that shows what is going on, in a terminal only, and then clears the line."""
-    return tqdm(desc=f"rljax: {message}", bar_format="{desc}", leave=False, disable=None)
+def show(result: object) -> None:
+    if jax.process_index() == 0:
+        print(result)
 
 
 class SafeStream:
@@ -83,64 +73,3 @@ def safe_streams() -> Iterator[SafeStream]:
         err: Any = SafeStream(sys.stderr or nowhere)
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             yield out
-
-
-class Pacer:
-    """Cuts a job into short chunks under a bar. A signal to stop ends it after the current one."""
-
-    def __init__(self, done: int, budget: int, batch: int) -> None:
-        self.done, self.budget, self.batch = done, budget, batch
-        self.signal = 0
-        self.seconds = 0.0
-        self._fitting = 1
-        self._last_return = ""
-
-    def __enter__(self) -> Self:
-        self._bar = tqdm(
-            initial=self.done,
-            total=self.budget - (self.budget - self.done) % self.batch,
-            unit="step",
-            unit_scale=True,
-            dynamic_ncols=True,
-            miniters=0,
-            # A log file does not need ten lines a second.
-            mininterval=0.1 if sys.stderr.isatty() else 30,
-        )
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        # A closed terminal ends the job too, unless `nohup` has said otherwise.
-        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            numbers.append(signal.SIGHUP)
-        self._handlers = {number: signal.signal(number, self._stop) for number in numbers}
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        self._bar.close()
-
-    def next_chunk(self, limit: float) -> int:
-        """The iterations to take before `advance`, at most `limit`; 0 at the end."""
-        room = 0 if self.signal else (self.budget - self.done) // self.batch
-        count = int(min(self._fitting, room, limit))
-        self._start = time.perf_counter()
-        # Each new length of metrics compiles a small program, so keep to powers of two.
-        return 1 << (count.bit_length() - 1) if count > 0 else 0
-
-    def advance(self, done: int, metrics: Mapping[str, Any]) -> None:
-        seconds, count = time.perf_counter() - self._start, metrics["num_episodes"].shape[-1]
-        self._fitting = max(1, min(int(count * _CHUNK_SECONDS / seconds), 8 * count, _MAX_CHUNK))
-        self.seconds += seconds
-        returns, episodes = metrics["episode_return"], metrics["num_episodes"]
-        if (real := np.isfinite(returns) & (episodes > 0)).any():
-            mean = np.average(returns[real], weights=episodes[real])
-            self._bar.set_postfix_str(f"return {mean:.4g}", refresh=False)
-            self._last_return = f"return {mean:.4g} at step {done:,}, no episode since"
-        else:
-            self._bar.set_postfix_str(self._last_return, refresh=False)
-        self._bar.update(done - self.done)
-        self.done = done
-
-    def _stop(self, number: int, frame: Any) -> None:
-        if self.signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.signal = number

@@ -9,8 +9,8 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from rljax._core.checks import nearest
-from rljax._storage import folders, schema
-from rljax._storage.schema import Setting, Settings, count, flag
+from rljax._runs import folders, schema
+from rljax._runs.schema import Setting, Settings, count, flag
 
 _Groups = dict[str, dict[str, Setting]]
 _PLACEHOLDERS = {int: "N", float: "X", str: "NAME", dict: "NAME=VALUE"}
@@ -26,8 +26,9 @@ _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 def _training_groups(command: str) -> _Groups:
     ppo, vpg = schema.FIELDS["ppo"], schema.FIELDS["vpg"]
-    out = {"out": Setting(str, "Where to write; by default a new folder under runs/.")}
+    out = {"out": Setting(str, "A folder or a URL to write to; by default a new one under runs/.")}
     out["resume"] = Setting(str, "Continue what this folder holds.")
+    out["hosts"] = Setting(bool, "Join a pod's other hosts, with jax.distributed.initialize().")
     return {
         "run": out | schema.RUN | schema.BY_COMMAND[command],
         "both algorithms": {name: setting for name, setting in ppo.items() if name in vpg},
@@ -129,7 +130,9 @@ def parse(argv: Sequence[str]) -> tuple[str, Settings]:
 def _options(command: str, name: str, setting: Setting) -> dict[str, Any]:
     options: dict[str, Any] = {"help": setting.help.replace("%", "%%")}
     if setting.kind is bool:
-        action = "store_true" if name in ("json", "best") else argparse.BooleanOptionalAction
+        action = (
+            "store_true" if name in ("json", "best", "hosts") else argparse.BooleanOptionalAction
+        )
         return options | {"action": action}
     usual = _PLACEHOLDERS[setting.item if setting.kind is list else setting.kind]
     own = "FILE" if (command, name) == ("plot", "out") else _OWN_PLACEHOLDERS.get(name)

@@ -1,139 +1,113 @@
-"""What `train` and `sweep` share: starting or resuming, the loop, and what a stop leaves."""
+"""What `rljax train` and `rljax sweep` share: starting or resuming, and the exit status."""
 
 import abc
-import contextlib
-import math
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 
 from rljax import envs
-from rljax._cli import build
-from rljax._cli.console import Failed, Pacer, describe, say, status
-from rljax._cli.evaluate import Evaluator
-from rljax._storage import folders, runs
-from rljax._storage.schema import Settings, flag
+from rljax._cli import build, opponents
+from rljax._cli.console import describe
+from rljax._core.processes import lead, together
+from rljax._runs import folders, homes, objects
+from rljax._runs.evaluator import Evaluator
+from rljax._runs.homes import Home
+from rljax._runs.job import Job
+from rljax._runs.pacing import Failed, Stop, say, status
+from rljax._runs.schema import Settings, flag
+from rljax._storage.files import is_url
 from rljax._training.state import TrainState
 from rljax.envs._protocol import Env, HostEnv
 
-# Iterations in a row without a single update after which a job is given up.
-PATIENCE = 20
-# A simulator may also give up with `sys.exit`.
-_ERRORS = (Exception, SystemExit)
 
-
-class Job(abc.ABC):
-    """Training that lives in a folder: one run, or a sweep. `steps` are those of one run."""
+class Command(abc.ABC):
+    """Builds a job from settings, and sees it to its end."""
 
     command: ClassVar[str]
     stop_message: ClassVar[str]
     title = "training"
-    folder: Path
-    steps: int
+    job: Job
 
     def __init__(self, env: Env | HostEnv, settings: Settings) -> None:
-        self.settings, self.batch = settings, runs.batch_size(settings)
-        self.trainer = runs.make_trainer(env, settings, settings.get("devices", 1))
-        self.updates_per_iteration = settings["num_epochs"] * settings["num_minibatches"]
-        self.num_runs, self.skipped_in_a_row = 1, 0
+        self.settings, self.batch = settings, objects.batch_size(settings)
+        self.trainer = objects.make_trainer(env, settings, settings.get("devices", 1))
+        self.evaluator = Evaluator(self.trainer, settings, None)
 
     @abc.abstractmethod
     def compile(self, checkpoint: Path | None) -> TrainState:
-        """Makes or reads the state, sets `steps` and compiles. Returns the shapes of one run."""
+        """Makes or reads the state, sets `job` and compiles. Returns the shapes of one run."""
 
-    def open(self, folder: Path) -> None:
-        """Reads whatever else of the folder training goes on from, and writes nothing."""
-        self.folder = folder
-
-    def logging(self) -> contextlib.AbstractContextManager[object]:
-        """A context around the loop, for what is written as training goes."""
-        return contextlib.nullcontext()
-
-    def before_chunk(self) -> float:
-        """Does what is due between chunks. Returns the most iterations that the next may take."""
-        return math.inf
-
-    @abc.abstractmethod
-    def train(self, num_iterations: int) -> Mapping[str, Any]:
-        """Moves the state and `steps` on, and returns the metrics. An error moves neither."""
-
-    @abc.abstractmethod
-    def write_checkpoint(self, path: Path) -> None: ...
-
-    @abc.abstractmethod
-    def report(self, timings: dict[str, Any], is_stopped: bool) -> None:
-        """Writes and prints the results, once the loop has ended and saved."""
-
-    def report_complete(self) -> None:
+    def report_complete(self, home: Home) -> None:
         """For a `--resume` with nothing left to train."""
-        say(f"{self.folder} is complete at {self.steps} steps; a larger --steps trains it further")
-
-    def save(self) -> None:
-        self.write_checkpoint(self.folder / folders.CHECKPOINT)
-        self._saved_at = time.monotonic()
+        say(
+            f"{home.name} is complete at {self.job.steps} steps; a larger --steps trains it further"
+        )
 
     @classmethod
     def main(cls, flags: Settings) -> int:
         """Returns the exit status."""
-        if jax.process_count() > 1:
+        out, old = (x and _tidy(x) for x in (flags.pop("out", None), flags.pop("resume", None)))
+        is_shared = jax.process_count() > 1 and cls.command == "train"
+        if is_shared and flags.setdefault("devices", None) not in (None, jax.device_count()):
             raise ValueError(
-                f"`rljax {cls.command}` runs in one process, and JAX has {jax.process_count()}, as "
-                "on a pod slice. Give it one host alone; to train on several, use Python with a "
-                "mesh over all of them (docs/devices.md)"
+                f"--devices is {flags['devices']}, but {jax.process_count()} processes train on "
+                f"all their {jax.device_count()} devices: pass --devices all"
             )
-        out, old = (folders.local(flags.pop(x)) if x in flags else None for x in ("out", "resume"))
         if flags.get("devices", 1) is None:
-            flags["devices"] = jax.local_device_count()
+            flags["devices"] = jax.device_count()
         if old is None:
             return cls._start(out, flags)
-        if out and out.resolve() != old.resolve():
+        if out and out != old and Path(out).resolve() != Path(old).resolve():
             raise ValueError("--resume continues a run in place; to branch off, copy its folder")
         return cls._resume(old, flags)
 
     @classmethod
-    def _start(cls, out: Path | None, flags: Settings) -> int:
+    def _start(cls, out: str | None, flags: Settings) -> int:
+        def check_free() -> None:
+            with homes.reading(out or "", [folders.CONFIG]) as folder:
+                folders.check_free(folder)
+
         if out:
-            folders.check_free(out)
+            lead(check_free)
         if "env" not in flags:
             example = f"`rljax {cls.command} CartPole-v1`"
             raise ValueError(f"{cls.command} needs an environment, as in {example}, or --resume")
         env = envs.make(flags["env"], **flags.get("env_option", {}))
-        job = cls(env, build.resolve(cls.command, env, flags))
-        job._prepare(checkpoint=None, opponent_of=None)
+        self = cls(env, together(lambda: build.resolve(cls.command, env, flags))[0])
+        self._prepare(checkpoint=None, opponent_of=None)
         # Only now, so that a refused request leaves no folder in the way of the next try.
-        with folders.create(out, cls.command, job.settings) as folder:
-            job.open(folder)
-            return job._finish()
+        place = out or lead(lambda: str(folders.fresh(cls.command, self.settings)))
+        with homes.owning(place, folders.check_free) as home:
+            lead(lambda: folders.record_start(home.path, cls.command, self.settings, 0, {}))
+            self.job.open(home)
+            return self._finish(home)
 
     @classmethod
-    def _resume(cls, folder: Path, flags: Settings) -> int:
-        # A lock would leave its file in a folder that is no run's.
-        folders.read_settings(folder, cls.command)
-        with folders.lock(folder):
-            trained, changes = build.changes(folder, cls.command, flags)
+    def _resume(cls, place: str, flags: Settings) -> int:
+        with homes.owning(place, lambda folder: folders.read_settings(folder, cls.command)) as home:
+            trained, changes = build.changes(folder := home.path, cls.command, flags)
             with folders.blame_config(folder, also_flags=bool(changes.keys() & flags.keys())):
-                job = cls(runs.make_env(trained), trained | changes)
+                self = cls(objects.make_env(trained), trained | changes)
             checkpoint = folders.checkpoint_to_resume(folder)
-            job._prepare(checkpoint, opponent_of=None if "opponent" in changes else folder)
-            job.open(folder)
-            if job._take_up(trained, changes):
-                return job._finish()
-            job.report_complete()
+            self._prepare(checkpoint, opponent_of=None if "opponent" in changes else folder)
+            self.job.open(home)
+            if self._take_up(home, trained, changes):
+                return self._finish(home)
+            self.report_complete(home)
             return 0
 
     def _prepare(self, checkpoint: Path | None, opponent_of: Path | None) -> None:
         start = time.perf_counter()
         with status("compiling"):
             like = self.compile(checkpoint)
-            self.evaluator = Evaluator(self.trainer, self.settings, like, opponent_of)
-        self._compile_seconds = time.perf_counter() - start
+            self.evaluator.opponent = opponents.load(self.settings, like, opponent_of)
+        self.job.compile_seconds = time.perf_counter() - start
 
-    def _take_up(self, trained: Settings, changes: Settings) -> bool:
+    def _take_up(self, home: Home, trained: Settings, changes: Settings) -> bool:
         """Stores the changes, unless the job is complete: then False."""
-        folder, done, budget = self.folder, self.steps, self.settings["steps"]
+        folder, done, budget = home.path, self.job.steps, self.settings["steps"]
         if budget < done:
             raise ValueError(f"--steps is the run's total, and {folder} has already taken {done}")
         if budget - done < self.batch:
@@ -148,10 +122,9 @@ class Job(abc.ABC):
             if is_summarised:
                 return False
         if "opponent" in changes:
-            folders.drop_opponent(folder)
+            lead(lambda: folders.drop_opponent(folder))
         pairs = {name: [trained[name], x] for name, x in changes.items()}
-        folders.record_start(folder, self.command, self.settings, done, pairs)
-        folders.write_config(folder, self.command, self.settings)
+        lead(lambda: folders.record_start(folder, self.command, self.settings, done, pairs))
         for name, value in changes.items():
             say(f"{flag(name)} changes from {trained[name]} to {value} at step {done}")
         if changes.keys() & {"chunk_size", "devices"}:
@@ -164,51 +137,22 @@ class Job(abc.ABC):
             )
         return True
 
-    def _finish(self) -> int:
-        say(f"{self.title} in {self.folder}")
-        before, again = self.steps, folders.resume_command(self.folder, self.command)
+    def _finish(self, home: Home) -> int:
+        say(f"{self.title} in {home.name}")
+        stop, again = Stop(), folders.resume_command(home.name, self.command)
         try:
-            (self.folder / folders.SUMMARY).unlink(missing_ok=True)
-            self.evaluator.keep_opponent(self.folder)
-            with Pacer(self.steps, self.settings["steps"], self.batch) as pacer:
-                # The checkpoint comes first, so that no log ever stands without one.
-                self.save()
-                with self.logging():
-                    self._loop(pacer)
-            steps = self.num_runs * (self.steps - before)
-            timings = {
-                "compile_seconds": self._compile_seconds,
-                "train_seconds": pacer.seconds,
-                "steps_per_second": steps / pacer.seconds if steps else None,
-            }
-            self.report(timings, is_stopped=bool(pacer.signal))
+            opponents.keep(home, self.settings["opponent"], self.evaluator.opponent)
+            self.job.finish(stop)
         except Failed:
             raise
-        except _ERRORS as error:
+        # A simulator may also give up with `sys.exit`.
+        except (Exception, SystemExit) as error:
             message = f"{describe(error)}; once that is mended, continue with {again}"
             raise Failed(message) from error
-        if pacer.signal:
-            say(f"{self.stop_message.format(self.steps)}; continue with {again}")
-        return 128 + pacer.signal if pacer.signal else 0
+        if stop.signal:
+            say(f"{self.stop_message.format(self.job.steps)}; continue with {again}")
+        return 128 + stop.signal if stop.signal else 0
 
-    def _loop(self, pacer: Pacer) -> None:
-        """Saves at its end, also after an error. Only a second Ctrl-C goes without."""
-        try:
-            while not pacer.signal and self.skipped_in_a_row < PATIENCE:
-                if not (count := pacer.next_chunk(self.before_chunk())):
-                    break
-                metrics = self.train(count)
-                for fewest in metrics["skipped_updates"].reshape(-1, count).min(axis=0):
-                    is_stuck = fewest >= self.updates_per_iteration
-                    self.skipped_in_a_row = self.skipped_in_a_row + 1 if is_stuck else 0
-                if time.monotonic() - self._saved_at >= self.settings["checkpoint_seconds"]:
-                    self.save()
-                pacer.advance(self.steps, metrics)
-        except _ERRORS:
-            try:
-                self.save()
-            # The first error is the one to report.
-            except Exception as error:
-                say(f"the run could not be saved, so its last save stands: {describe(error)}")
-            raise
-        self.save()
+
+def _tidy(place: str) -> str:
+    return place if is_url(place) else str(Path(place))

@@ -241,6 +241,16 @@ def actor_of(
     return actor.network(model_of(network).first_carry()), own, actor.critic_only
 
 
+def options_of(network: AnyNetwork) -> dict[str, Any] | None:
+    """A built-in network's arguments, or `None` for any other network."""
+    if not isinstance(own := network.apply, _ActorCritic):
+        return None
+    options = vars(own.torso) | vars(own.head) | vars(own)
+    options["carry_size"] = own.torso.unit and own.torso.unit.size
+    options["unit"] = own.torso.unit and own.torso.unit.name
+    return {name: x for name, x in options.items() if name not in ("torso", "head", "space")}
+
+
 def is_built_in(network: AnyNetwork) -> bool:
     return isinstance(network.apply, _ActorCritic)
 

@@ -1,1 +1,1 @@
-"""Checkpoints, run folders and their migrations."""
+"""Checkpoints and their migrations."""

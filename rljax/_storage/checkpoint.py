@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from rljax._core.processes import together
 from rljax._core.records import PyTree, replace_unchecked
 from rljax._core.trees import named_entries
 from rljax._learning.state import LearnerState
@@ -45,8 +46,8 @@ def save(path: PathLike, state: PyTree, *, per_process: bool = False) -> None:
     if per_process or jax.process_count() == 1:
         _write(path, _arrays(state), writers=range(jax.process_count()))
     else:
-        _check_alike(processes.together(lambda: _describe(path, _arrays(state))))
-        processes.together(lambda: _write(path, _arrays(state), writers=[0]))
+        _check_alike(together(lambda: _describe(path, _arrays(state))))
+        together(lambda: _write(path, _arrays(state), writers=[0]))
 
 
 def load(path: PathLike, *, like: T, only: Sequence[str] | None = None) -> T:
@@ -92,7 +93,7 @@ def load(path: PathLike, *, like: T, only: Sequence[str] | None = None) -> T:
             raise ValueError(message) from None
         return {name: reader.checksums.get(name) for name in _shared(loaded, fields)}
 
-    reports = processes.together(read) if _shared(like, fields) else [read()]
+    reports = together(read) if _shared(like, fields) else [read()]
     for name in set().union(*reports):
         if len({report.get(name) for report in reports}) > 1:
             raise ValueError(f"the processes share leaf {name!r}, but it differs in their files")

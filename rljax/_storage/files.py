@@ -29,7 +29,7 @@ def reading(path: PathLike) -> Iterator[IO[bytes]]:
         with open(path, "rb") as file:
             yield file
         return
-    system, name = _file_system(path)
+    system, name = file_system(path)
     with system.open(name, "rb") as remote, tempfile.NamedTemporaryFile() as copy:
         shutil.copyfileobj(remote, copy)
         copy.flush()
@@ -75,7 +75,7 @@ def _replacing_file(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _replacing_url(url: PathLike) -> Iterator[IO[bytes]]:
-    system, name = _file_system(url)
+    system, name = file_system(url)
     if system.isdir(name):
         raise IsADirectoryError(f"{url} is a folder")
     if any(sign in os.fspath(url) and sign not in name for sign in "?#"):
@@ -107,7 +107,7 @@ def _move(system: Any, source: str, target: str) -> None:
         system.mv(source, target)
 
 
-def _file_system(url: PathLike) -> tuple[Any, str]:
+def file_system(url: PathLike) -> tuple[Any, str]:
     """The store behind any caches, which forget the file, since any process may replace it."""
     if "://" not in os.fspath(url):
         raise ValueError(

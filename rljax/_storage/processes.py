@@ -1,37 +1,17 @@
-"""What processes tell each other in order to write, or read, one file."""
+"""Arrays that are split over several processes, on their way to one file."""
 
 import collections
-import json
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from rljax._core.processes import broadcast
 from rljax._storage.tensorfile import as_bytes, checksum
 
-# The most that passes through a device at once, on its way from one host to another.
-BLOCK_BYTES = 2**24
 # The start and the stop, on each axis, of a shard.
 Region = tuple[tuple[int, int], ...]
-
-
-def together(work: Callable[[], Any]) -> list[Any]:
-    """Every process's result of `work`, through JSON. If one fails, all raise."""
-    try:
-        result = work()
-    except Exception as error:
-        # Or the other processes would wait for ever.
-        _exchange({"error": str(error), "of_disk": isinstance(error, OSError)})
-        raise
-    reports = _exchange({"result": result})
-    for index, report in enumerate(reports):
-        if "error" in report:
-            kind = OSError if report["of_disk"] else ValueError
-            raise kind(f"process {index} failed: {report['error']}")
-    return [report["result"] for report in reports]
 
 
 def shared_checksums(array: jax.Array | np.ndarray) -> dict[str, str]:
@@ -67,7 +47,7 @@ def to_host(array: Any, receivers: Collection[int]) -> np.ndarray:
             shards = np.stack([_fetch(own[region]) for region in regions])
         else:
             shards = np.empty(shape, array.dtype)
-        _broadcast(as_bytes(shards), me == sender)
+        broadcast(as_bytes(shards), me == sender)
         for region, shard in zip(regions, shards, strict=True) if me in receivers else ():
             whole[_index(region)] = shard
     return whole
@@ -97,23 +77,3 @@ def _index(region: Region) -> tuple[slice, ...]:
 def _fetch(shard: jax.Array) -> np.ndarray:
     # JAX keeps an array's host copy for as long as the array lives, so fetch a temporary copy.
     return np.asarray(jax.device_put(shard, may_alias=False))
-
-
-def _broadcast(data: np.ndarray, is_sender: bool) -> None:
-    """Fills `data` with the sender's bytes."""
-    for start in range(0, len(data), BLOCK_BYTES):
-        block = data[start : start + BLOCK_BYTES]
-        received = multihost_utils.broadcast_one_to_all(_padded(block, len(block)), is_sender)
-        block[:] = received[: len(block)]
-
-
-def _exchange(message: Any) -> list[Any]:
-    data = np.frombuffer(json.dumps(message).encode(), np.uint8)
-    sizes = multihost_utils.process_allgather(np.int32(len(data)))
-    rows = multihost_utils.process_allgather(_padded(data, sizes.max()))
-    return [json.loads(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)]
-
-
-def _padded(data: np.ndarray, size: int) -> np.ndarray:
-    """To a power of two, of at least `size`, since each new length compiles."""
-    return np.pad(data, (0, 2 ** math.ceil(math.log2(max(size, 4096))) - len(data)))

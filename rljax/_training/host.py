@@ -2,15 +2,13 @@
 
 import contextlib
 import functools
-import json
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from rljax._acting.episodes import LARGE_STEP_BYTES, Actors, Position, Rollout
@@ -20,6 +18,7 @@ from rljax._acting.policy import Weights
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.checks import is_traced
+from rljax._core.processes import together
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat, size_in_bytes
 from rljax._learning.compiler import is_compiling
@@ -60,7 +59,7 @@ class HostRunner(Runner):
                     # Fetched first, or the copy would queue behind the update.
                     weights = jax.block_until_ready(self._for_acting(WEIGHTS, weights_of(after)))
                     update = pool.submit(learn, after, rollout)
-                    key, rollout = self._act(key, rollout.end, weights, keep_next_obs)
+                    key, rollout = self._act(key, rollout.end, weights, keep_next_obs, update)
                     after, metrics = update.result()
                 else:
                     after, metrics = self._learn(after, rollout)
@@ -69,6 +68,11 @@ class HostRunner(Runner):
         after, metrics = self._learn(after, rollout)
         metrics = {name: x[:num_iterations] for name, x in stack_by_name([*rows, metrics]).items()}
         return after if num_iterations else state, jax.device_put(metrics)
+
+    @outside_set_mesh()
+    def no_metrics(self, state: TrainState) -> Metrics:
+        shapes = jax.eval_shape(self._iterate_blank, state.actors.obs, self._ready(state))[1]
+        return {name: jnp.zeros(0, x.dtype) for name, x in shapes.items()}
 
     @outside_set_mesh()
     def collect(self, state: TrainState) -> tuple[TrainState, Trajectory]:
@@ -104,7 +108,7 @@ class HostRunner(Runner):
     def _ready(self, state: TrainState) -> TrainState:
         _refuse_tracers(state)
         # Before the first update nothing is older than the weights, which may have been loaded.
-        is_new = self.setup.overlap and (state.acting is None or state.iteration == 0)
+        is_new = self.setup.overlap and state.iteration == 0
         return state.replace(acting=weights_of(state)) if is_new else state
 
     def _start(self, state: TrainState) -> tuple[jax.Array, Position, Weights]:
@@ -113,12 +117,25 @@ class HostRunner(Runner):
         return key, self.placement.to_process(state.actors.position), weights
 
     def _act(
-        self, key: jax.Array, start: Position, weights: Weights, keep_next_obs: bool
+        self, key: jax.Array, start: Position, weights: Weights, keep_next_obs: bool, *busy: Future
     ) -> tuple[jax.Array, Rollout]:
         """The key that the next state will have, and this process's rollout."""
         next_key, keys = _rollout_keys(key, self.placement.process, self.placement.num_copies)
-        length = self.setup.rollout_length
-        return next_key, self._simulation.rollout(keys, weights, start, length, keep_next_obs)
+        length, rollouts = self.setup.rollout_length, []
+
+        def act() -> list[str]:
+            try:
+                rollouts.append(
+                    self._simulation.rollout(keys, weights, start, length, keep_next_obs)
+                )
+            finally:
+                # The processes cannot talk while an update is using their connection.
+                wait(busy)
+            return list(rollouts[0].steps.info or ())
+
+        # All must know of one's error, and of its `info` names, or they would run other programs.
+        names = [act()] if self.placement.process is None else together(act)
+        return next_key, _with_info(rollouts[0], set().union(*names))
 
     def _learn(self, state: TrainState, rollout: Rollout) -> tuple[TrainState, Metrics]:
         state, metrics = self._iterate(state, self._joined(state, rollout))
@@ -136,43 +153,39 @@ class HostRunner(Runner):
         return self.placement.program("iterate", iterate, [STATE, ROLLOUT], (STATE, Role.WHOLE))
 
     def _joined(self, state: TrainState, rollout: Rollout) -> Rollout:
-        """All processes' rollout, with NaN for the `info` names that this one has not met."""
-        steps, known = rollout.steps, set(state.actors.info_sum or ())
-        new = set(steps.info or ()) - known
-        names = known | (new if self.placement.process is None else _over_processes(new))
-        self._simulation.info_names |= names
-        info = dict.fromkeys(names, np.full_like(steps.reward, np.nan)) | (steps.info or {})
-        rollout = rollout.replace(steps=steps.replace(info=info or None))
+        """All processes' rollout, with every `info` name that the state knows."""
+        rollout = _with_info(rollout, set(state.actors.info_sum or ()))
+        self._simulation.info_names.update(rollout.steps.info or ())
         return self.placement.from_process(ROLLOUT, rollout)
 
     def _needs_next_obs(self, state: TrainState) -> bool:
         """Large observations are stored once, unless a trace shows that successors are read."""
         if size_in_bytes(self.example_obs) <= LARGE_STEP_BYTES:
             return True
-        length, start = self.setup.rollout_length, state.actors.position
-
-        def iterate(next_obs: PyTree, state: TrainState) -> PyTree:
-            start, zeros = state.actors.position, jnp.zeros_like(state.actors.episode_return)
-            sample = self.policy.outputs(weights_of(state), start.obs, start.carry)[0].distribution
-            row = Trajectory(
-                obs=start.obs,
-                action=sample.mode(),
-                reward=zeros,
-                terminated=zeros > 0,
-                truncated=zeros > 0,
-                mask=zeros == 0,
-                _lost=zeros > 0,
-                next_obs=next_obs,
-                info=state.actors.info_sum,
-            )
-            steps = repeat(row, length).replace(initial_carry=start.carry)
-            return self._iterate(state, Rollout(steps=steps, end=start, end_value=steps.reward))
-
         if (kind := jax.tree.structure(state)) not in self._reads_next_obs:
-            jaxpr = jax.make_jaxpr(iterate)(start.obs, state).jaxpr
+            obs = state.actors.obs
+            jaxpr = jax.make_jaxpr(self._iterate_blank)(obs, state).jaxpr
             _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-            self._reads_next_obs[kind] = any(is_read[: len(jax.tree.leaves(start.obs))])
+            self._reads_next_obs[kind] = any(is_read[: len(jax.tree.leaves(obs))])
         return self._reads_next_obs[kind]
+
+    def _iterate_blank(self, next_obs: PyTree, state: TrainState) -> tuple[TrainState, Metrics]:
+        """An iteration to trace, without the simulator."""
+        start, zeros = state.actors.position, jnp.zeros_like(state.actors.episode_return)
+        sample = self.policy.outputs(weights_of(state), start.obs, start.carry)[0].distribution
+        row = Trajectory(
+            obs=start.obs,
+            action=sample.mode(),
+            reward=zeros,
+            terminated=zeros > 0,
+            truncated=zeros > 0,
+            mask=zeros == 0,
+            _lost=zeros > 0,
+            next_obs=next_obs,
+            info=state.actors.info_sum,
+        )
+        steps = repeat(row, self.setup.rollout_length).replace(initial_carry=start.carry)
+        return self._iterate(state, Rollout(steps=steps, end=start, end_value=steps.reward))
 
     def _for_playing(self, key: jax.Array, match: Match) -> tuple[jax.Array, Match]:
         _refuse_tracers((key, match))
@@ -221,14 +234,11 @@ def _rollout_keys(key: jax.Array, process: int | None, num_copies: int) -> PyTre
     return next_key, keys
 
 
-def _over_processes(names: set[str]) -> set[str]:
-    """The union of all processes' names, without which they would run different programs."""
-    text = json.dumps(sorted(names)).encode()
-    size = int(process_allgather(np.int32(len(text))).max())
-    if size == len("[]"):
-        return set()
-    rows = process_allgather(np.frombuffer(text.ljust(size), np.uint8))
-    return {name for row in rows for name in json.loads(row.tobytes())}
+def _with_info(rollout: Rollout, names: set[str]) -> Rollout:
+    """NaN stands for the `names` that the simulator did not report."""
+    steps = rollout.steps
+    info = dict.fromkeys(names, np.full_like(steps.reward, np.nan)) | (steps.info or {})
+    return rollout.replace(steps=steps.replace(info=info or None))
 
 
 def _refuse_tracers(tree: PyTree) -> None:

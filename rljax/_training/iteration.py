@@ -241,6 +241,10 @@ class Runner(abc.ABC):
                 self.updater.model.network, self.example_obs, setup.unit_free
             )
 
+    def no_metrics(self, state: TrainState) -> Metrics:
+        """The metrics of no iterations, for their names and dtypes. It takes no step."""
+        return self.run(state, 0)[1]
+
     def samples(self, actors: Actors) -> PyTree:
         """Observations `[N, ...]` to seed the statistics with."""
         return self.agents.to_rows(actors.obs)

@@ -186,7 +186,7 @@ class SweepResult(Record):
 def sweep(
     key: jax.Array,
     trainer: Trainer,
-    algorithms: Sequence[Algorithm],
+    algorithms: Algorithm | Sequence[Algorithm],
     *,
     num_seeds: int,
     num_iterations: int,
@@ -194,36 +194,7 @@ def sweep(
     mesh: Mesh | None = None,
     env_params: Sequence[PyTree] | None = None,
 ) -> SweepResult:
-    """Trains each algorithm from each of `num_seeds` seeds, spread over devices.
-
-    Run `(i, j)` is the one that `trainer` makes of `algorithms[i]` from
-    `jax.random.split(key, num_seeds)[j]`. Another sweep of the same shape compiles nothing.
-
-    Args:
-        key: The source of the seeds, which all settings share.
-        trainer: One for a pure JAX environment, without a mesh.
-        algorithms: Settings that differ only in the values of traced fields; see `grid`.
-        num_seeds: Runs for each setting.
-        num_iterations: Iterations for each run.
-        chunk_size: The runs that a device works on at once, which bounds its memory. By default
-            all of them on an accelerator; on a CPU eight small runs, or one large one.
-        mesh: Deal the runs over every device of this mesh, on all hosts, and leave their states
-            there. By default they go over this process's devices, and come back to the first.
-        env_params: One pytree for each algorithm, as `Trainer.init` takes it.
-
-    Returns:
-        A `SweepResult`.
-
-    Example:
-        >>> import jax, rljax
-        >>> env = rljax.envs.make("CartPole-v1")
-        >>> trainer = rljax.Trainer(env, rljax.mlp(env.action_space), rollout_length=8)
-        >>> settings = rljax.grid(rljax.VPG(), learning_rate=[1e-3, 1e-2])
-        >>> key = jax.random.key(0)
-        >>> result = rljax.sweep(key, trainer, settings, num_seeds=3, num_iterations=5)
-        >>> result.metrics["episode_return"].shape
-        (2, 3, 5)
-    """
+    """`rljax.sweep`, without a folder."""
     key = as_key(key)
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be an rljax.Trainer, got {type(trainer).__name__}")
@@ -236,6 +207,8 @@ def sweep(
             "sweep spreads its runs over the devices itself: give it a trainer without a mesh, "
             "and give the mesh to sweep"
         )
+    if isinstance(algorithms, Algorithm):
+        algorithms = [algorithms] * (len(env_params) if isinstance(env_params, Sequence) else 1)
     stacked = stack_algorithms(algorithms, num_seeds)
     shape = len(algorithms), num_seeds
     spread = Spread(shape, chunk_size, runner.footprint.working(stacked), mesh)

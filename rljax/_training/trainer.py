@@ -27,7 +27,7 @@ from rljax._training import memory
 from rljax._training.host import HostRunner
 from rljax._training.iteration import STATE, WEIGHTS, Runner, Setup
 from rljax._training.pure import PureRunner
-from rljax._training.state import TrainState, as_env_params
+from rljax._training.state import TrainState, as_env_params, weights_of
 from rljax.envs._protocol import Env, HostEnv
 
 # A `TrainState`, or anything else with its `.params` and `.obs_stats`.
@@ -51,7 +51,7 @@ class Trainer:
             of its axes; see `Learner`.
         overlap: For a host environment, take the next rollout while the last one is learnt from.
             The policy that acts is then exactly one update old.
-        unit_free: `False` has `init` make a state with CleanRL's arithmetic: a Gaussian in the
+        unit_free: With `False`, `init` makes a state that scales as CleanRL does: a Gaussian in the
             task's own units, and normalisers with an ε of 1e-8 that leave integers alone.
 
     Example:
@@ -112,6 +112,26 @@ class Trainer:
         kind: type[Runner] = HostRunner if is_host else PureRunner
         self._runner = kind(env, setup, updater)
         self._placement = updater.placement
+
+    @property
+    def env(self) -> Env | HostEnv:
+        """The environment that it was given."""
+        return self._runner.env
+
+    @property
+    def network(self) -> AnyNetwork:
+        """The network that it was given."""
+        return self._runner.updater.model.network
+
+    @property
+    def num_envs(self) -> int:
+        """`B`, the number of environments."""
+        return self._runner.setup.num_envs
+
+    @property
+    def rollout_length(self) -> int:
+        """`T`, the steps that each takes in one iteration."""
+        return self._runner.setup.rollout_length
 
     def init(
         self, key: jax.Array, algorithm: Algorithm, *, env_params: PyTree = None
@@ -317,8 +337,8 @@ class Trainer:
         ]:
             if ours != theirs:
                 raise ValueError(f"state was made with {name}={theirs}, but the trainer has {ours}")
-        state = state if setup.overlap else replace_unchecked(state, acting=None)
-        return self._runner.updater.adopt(state)
+        acting = (state.acting or weights_of(state)) if setup.overlap else None
+        return self._runner.updater.adopt(replace_unchecked(state, acting=acting))
 
     @functools.cached_property
     def _has_obs_stats(self) -> bool:

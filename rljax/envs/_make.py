@@ -46,6 +46,8 @@ def make(name: str, /, **options: Any) -> Any:
         (Discrete(n=2), (4,))
     """
     env = make_stored(name, options, format_1=False)
+    if name not in _BUILT_IN:
+        env._built_with = {"name": name, "options": options}
     # Only here, so that a stored run with such an option still resumes.
     if name.startswith("gymnax:"):
         gymnax.refuse_unread_options(env, options)

@@ -8,9 +8,8 @@ import jax
 import pytest
 
 from rljax import _cli
-from rljax._cli import pictures
-from rljax._storage import runs
-from rljax._storage.schema import NETWORK
+from rljax._runs import objects, pictures
+from rljax._runs.schema import NETWORK
 from tests.cli.tiny import TRAIN
 
 OF_TRAINER = (
@@ -23,7 +22,7 @@ OF_TRAINER = (
 def cli():
     """Runs the command in this process. Equal set-ups share a trainer, and so its programs."""
     jax.devices()  # Started, JAX keeps the suite's devices.
-    trainers, make_trainer = {}, runs.make_trainer
+    trainers, make_trainer = {}, objects.make_trainer
 
     def shared_trainer(env, settings, num_devices=1):
         key = num_devices, repr([settings.get(name) for name in (*OF_TRAINER, *NETWORK)])
@@ -36,7 +35,7 @@ def cli():
             contextlib.redirect_stdout(io.StringIO()) as out,
             contextlib.redirect_stderr(io.StringIO()) as err,
         ):
-            patch.setattr(runs, "make_trainer", shared_trainer)
+            patch.setattr(objects, "make_trainer", shared_trainer)
             patch.setattr(_cli, "persistent_cache", contextlib.nullcontext)
             assert _cli.main([str(word) for word in argv]) == status, err.getvalue()
         return types.SimpleNamespace(out=out.getvalue(), err=err.getvalue())

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import rljax
-from rljax._storage import folders, tables
+from rljax._runs import folders, tables
 from tests.cli.tiny import (
     BATCH,
     STEPS,

@@ -10,7 +10,7 @@ import pytest
 import rljax
 from rljax import _cli
 from rljax._cli import build, flags
-from rljax._storage import presets, runs, schema
+from rljax._runs import objects, presets, schema
 from tests.cli.tiny import TRAIN, without
 
 
@@ -18,7 +18,7 @@ def resolve(line):
     command, given = flags.parse(line.split())
     env = rljax.envs.make(given["env"])
     resolved = build.resolve(command, env, given)
-    return resolved, runs.make_algorithms([resolved])[0], runs.make_trainer(env, resolved)
+    return resolved, objects.make_algorithms([resolved])[0], objects.make_trainer(env, resolved)
 
 
 @pytest.mark.parametrize("algorithm", [rljax.PPO, rljax.VPG])
@@ -66,7 +66,7 @@ def test_flags_reach_the_algorithm_and_the_network():
 def test_the_cleanrl_preset_is_the_published_set_up(
     monkeypatch, env, envs, length, epochs, minibatches, rate, entropy, normalized
 ):
-    monkeypatch.setattr(runs, "Trainer", lambda env, network, **options: options)
+    monkeypatch.setattr(objects, "Trainer", lambda env, network, **options: options)
     resolved, ppo, options = resolve(f"train {env} --preset cleanrl --steps {100 * envs * length}")
     assert options == dict(
         num_envs=envs,
@@ -239,7 +239,6 @@ def test_a_mistake_is_named(refused, tmp_path, line, message):
         ("--critic-only secret", "critic_only.*secret"),
         ("--devices 8", "--devices is 8, and there are 4"),
         ("--devices 3", "num_envs=4.*3"),
-        ("--out memory://runs/first", "is a URL"),
         ("--seed -1", "--seed must be at least 0"),
         ("--num-envs 2.5", "--num-envs must be a whole number"),
         ("--hidden-sizes 8 0", "--hidden-sizes must be at least 1"),

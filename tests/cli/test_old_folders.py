@@ -10,7 +10,7 @@ import safetensors.numpy
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import rljax
-from rljax._storage import runs
+from rljax._runs import objects
 from tests.cli.tiny import BATCH, edit_config, read_csv, read_json, tensors
 from tests.storage import released_2, test_version_2
 from tests.storage.released import FOLDER, RUNS
@@ -26,13 +26,13 @@ def test_it_opens_whole(name):
 
 @pytest.mark.parametrize("name", ["host", pytest.param("recurrent", marks=pytest.mark.slow)])
 def test_it_evaluates_as_it_did_and_trains_on(cli, tmp_path, monkeypatch, name):
-    formats, make = [], runs.make_stored
+    formats, make = [], objects.make_stored
 
     def spy(*arguments, format_1):
         formats.append(format_1)
         return make(*arguments, format_1=format_1)
 
-    monkeypatch.setattr(runs, "make_stored", spy)
+    monkeypatch.setattr(objects, "make_stored", spy)
     old, folder = FOLDER / name, shutil.copytree(FOLDER / name, tmp_path / name)
     summary, result = (
         read_json(old / "summary.json"),

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -32,16 +31,6 @@ import signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from rljax._cli import main
 sys.exit(main())
-"""
-ONE_OF_TWO = """
-import jax, sys
-from rljax._cli import main
-address, index, *argv = sys.argv[1:]
-jax.distributed.initialize(
-    address, num_processes=2, process_id=int(index), local_device_ids=[0],
-    coordinator_bind_address=address, cluster_detection_method="deactivate",
-)
-print([main([command, *argv]) for command in ("train", "sweep")])
 """
 
 
@@ -238,18 +227,6 @@ def test_a_full_disk_is_named_and_the_run_resumes(start, assert_resumes, limit, 
     assert f"run/{name}'; once that is mended, continue with `rljax train --resume run`" in err
     assert not list(Path("run").glob("*.partial"))
     assert_resumes(Path("run"))
-
-
-@pytest.mark.slow
-def test_one_of_two_processes_is_refused_at_the_start(start, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    processes = [start("-c", ONE_OF_TWO, address, i, *TRAIN[1:], "--out", i) for i in range(2)]
-    for out, err in map(wait, processes):
-        assert out.endswith("[1, 1]\n")
-        assert err.count("runs in one process, and JAX has 2") == 2
-    assert not list(tmp_path.iterdir())
 
 
 def test_evaluate_prints_json_and_nothing_else(start, finished):

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax._cli import console
-from rljax._storage import tables
+from rljax._runs import pacing, tables
 from tests.cli.tiny import (
     BATCH,
     STEPS,
@@ -49,7 +48,7 @@ def test_the_folder_resumes_from_every_moment_of_a_run(cli, finished, tmp_path, 
         return wrapped
 
     with monkeypatch.context() as patch:
-        patch.setattr(console, "_MAX_CHUNK", 1)
+        patch.setattr(pacing, "_MAX_CHUNK", 1)
         for owner, name in [(os, "fsync"), (os, "replace"), (tables, "append")]:
             patch.setattr(owner, name, copying(getattr(owner, name)))
         cli(*TRAIN, "--steps", 2 * BATCH, "--checkpoint-seconds", 0, "--out", folder)

@@ -11,7 +11,7 @@ from matplotlib.image import imread
 from scipy import stats
 
 import rljax
-from rljax._cli import console, pictures
+from rljax._runs import pacing, pictures
 from rljax._training import memory
 from rljax._training.sweep import SweepResult
 from tests.cli.tiny import (
@@ -33,7 +33,7 @@ GRID = ("--learning-rate", 0, 0.01, "--gae-lambda", 0.9, 0.95)
 @pytest.fixture(autouse=True)
 def single_iterations(monkeypatch):
     """Each length of chunk would compile a small program."""
-    monkeypatch.setattr(console, "_MAX_CHUNK", 1)
+    monkeypatch.setattr(pacing, "_MAX_CHUNK", 1)
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def results(folder):
 def swept(cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("swept")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(console, "_MAX_CHUNK", 1)
+        patch.setattr(pacing, "_MAX_CHUNK", 1)
         patch.setattr(pictures, "draw_sweep", lambda *args: None)
         cli(*SWEEP, *GRID, "--out", folder)
     return folder
@@ -253,7 +253,7 @@ def test_a_sweep_that_raises_is_saved(cli, swept, undrawn, tmp_path, monkeypatch
 def test_an_interrupted_sweep_keeps_its_ranking_and_resumes(
     cli, refused, undrawn, tmp_path, monkeypatch
 ):
-    advance, folder, killed = console.Pacer.advance, tmp_path / "sweep", tmp_path / "killed"
+    advance, folder, killed = pacing.Pacer.advance, tmp_path / "sweep", tmp_path / "killed"
 
     def interrupt(*args):
         advance(*args)
@@ -261,7 +261,7 @@ def test_an_interrupted_sweep_keeps_its_ranking_and_resumes(
         signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(console.Pacer, "advance", interrupt)
+        patch.setattr(pacing.Pacer, "advance", interrupt)
         result = cli(*SWEEP, *GRID, "--checkpoint-seconds", 0, "--out", folder, status=130)
     assert f"the ranking is that after {BATCH} steps; continue with `rljax sweep" in result.err
     assert len(read_csv(folder / "ranking.csv")) == 4

@@ -16,9 +16,8 @@ from matplotlib.image import imread
 from tensorboardX.proto.event_pb2 import Event
 
 import rljax
-from rljax._cli import console
-from rljax._storage import tables
-from rljax._storage.folders import lock as folder_lock
+from rljax._runs import pacing, tables
+from rljax._runs.folders import lock as folder_lock
 from tests.cli.tiny import BATCH, STEPS, TRAIN, contents, outcome, read_csv, read_json, tensors
 from tests.support import assert_close
 
@@ -126,7 +125,7 @@ def test_a_long_run_holds_constant_memory(cli, finished, no_pictures, monkeypatc
             gc.collect()
             sizes.append((len(jax.live_arrays()), tracemalloc.get_traced_memory()[0]))
 
-    monkeypatch.setattr(console, "_MAX_CHUNK", 1)
+    monkeypatch.setattr(pacing, "_MAX_CHUNK", 1)
     monkeypatch.setattr(tables, "append", measure)
     tracemalloc.start()
     try:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax._storage import runs
+from rljax._runs import objects
 from tests.envs.pure import KEY, assert_steady_types, episode
 
 pytestmark = pytest.mark.slow
@@ -140,6 +140,6 @@ def test_a_dataclass_observation_keeps_its_mask(gymnax):
 
 def test_a_stored_run_with_an_unread_option_still_gets_its_task():
     stored = {"first_version": 2, "env": "gymnax:CartPole-v1", "env_option": {"masscart": 100.0}}
-    assert runs.make_env(stored).action_space == rljax.Discrete(2)
+    assert objects.make_env(stored).action_space == rljax.Discrete(2)
     with pytest.raises(ValueError, match="never reads masscart"):
         rljax.envs.make(stored["env"], **stored["env_option"])

@@ -9,7 +9,8 @@ import pytest
 import safetensors.numpy
 
 import rljax
-from rljax._storage import migrations, schema
+from rljax._runs import schema
+from rljax._storage import migrations
 from rljax._storage.leaves import named_leaves
 from tests.storage import released
 from tests.storage.released import FOLDER

@@ -34,7 +34,7 @@ def assert_shards_hold(x, whole):
 
 
 def work(address, index, folder):
-    from rljax._storage import processes
+    from rljax._core import processes
 
     rljax.configure_cpu(2)
     jax.distributed.initialize(

@@ -72,6 +72,11 @@ class Pool(VectorSimulator):
         )
         super().__init__(envs, format_1)
 
+    def options(self) -> dict[str, Any]:
+        incidental = ("base_path", "num_threads", "thread_affinity_offset", "seed", "env_seed")
+        config = {name: x for name, x in self.config._asdict().items() if name not in incidental}
+        return {"name": type(self.envs.unwrapped).__name__} | config
+
     def layout(self, shape: Shape) -> Shape | None:
         if self._format_1:
             return (1, 2, 0) if len(shape) == 3 and hasattr(self.config, "stack_num") else None

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from rljax._core.checks import check_int
+from rljax._core.options import describe
 from rljax._core.records import PyTree
 from rljax.envs._adapters.host import scalars
 from rljax.envs._adapters.host.observations import (
@@ -62,6 +63,13 @@ class VectorSimulator:
         """Sets the names in `info`; with `grow`, any other that turns up joins them."""
         self._blank = dict.fromkeys(names, self._absent)
         self._grows = grow
+
+    def options(self) -> dict[str, Any]:
+        """What tells this task from another. Ask before it has run."""
+        task = getattr(self.envs.unwrapped, "envs", [self.envs])[0]
+        spec: Any = getattr(task.unwrapped, "spec", None)
+        named = {"name": spec.id, "options": spec.kwargs} if hasattr(spec, "kwargs") else {}
+        return named | describe("task", task, is_pure=False)
 
     def layout(self, shape: Shape) -> Shape | None:
         """The `Layout` of this simulator's observations."""
@@ -205,6 +213,7 @@ class VectorEnv(HostEnv, HasCodes):
             raise TypeError(f"info_names must be a list of names, got {info_names!r}")
         self._factory, self._simulator, self._discover = factory, simulator, info_names is None
         with closing(self._launch(1)) as trial:
+            self._built_with = trial.options()
             obs = trial.reset(0)
             names, self._samples = _try_out(trial, obs) if info_names is None else (info_names, obs)
         self.action_space = trial.action_space

@@ -72,7 +72,7 @@ class Adapter(abc.ABC):
 
     def _replace(self, **attributes: Any) -> Self:
         """A copy. It shares the state's dtypes, so that the task is not traced again for them."""
-        return copy_with(self, _state_types=self._state_types, **attributes)
+        return copy_with(self, _state_types=self._state_types, _built_with=None, **attributes)
 
     def _cast(self, state: PyTree) -> PyTree:
         types = self._state_types

@@ -3,7 +3,7 @@
 They are keyed as in config.json. Actions are "continuous" if any part is a `Box`.
 """
 
-from rljax._storage.schema import Settings
+from rljax._runs.schema import Settings
 
 _CLEANRL: Settings = {
     "network": "mlp",

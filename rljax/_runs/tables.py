@@ -228,7 +228,7 @@ def _check_rows(columns: Columns, last: int | None) -> None:
         raise ValueError(f"iteration {gap - 1} has two rows")
     if wrong.size or gap <= (last or 0):
         raise ValueError(f"iteration {gap} has no row")
-    before = 0 if first == 1 else steps[0] - num_steps[0]
+    before = steps[0] - num_steps[0]
     if (wrong := np.flatnonzero(before + np.cumsum(num_steps) != steps)).size:
         raise ValueError(
             f"at iteration {first + wrong[0]}, steps is not the running total of num_steps; a "

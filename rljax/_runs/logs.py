@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-import rljax
-from rljax._cli.console import say
-from rljax._cli.evaluate import Evaluator, Scores
-from rljax._storage import folders, tables
-from rljax._storage.tables import Columns
+from rljax._core.processes import lead
+from rljax._runs import folders, tables
+from rljax._runs.evaluator import Evaluator, Scores
+from rljax._runs.homes import Home
+from rljax._runs.pacing import say
+from rljax._runs.tables import Columns
+from rljax._storage.checkpoint import load
 from rljax._training.ranking import weights
 from rljax._training.state import TrainState
 
 
 def read_history(path: Path, state: TrainState, no_rows: Columns, version: int) -> Columns:
     """The rows up to the state. Later ones were written after its save, and will come again."""
-    if not (count := int(state.iteration)):
-        return no_rows
+    count = int(state.iteration)
     with _dispensable():
         rows = tables.read(path, no_rows, count, version) if path.exists() else no_rows
         if not len(rows["steps"]):
@@ -35,11 +36,12 @@ class Evaluations:
     """evaluations.csv and best.safetensors.
 
     A state is saved before it is evaluated, and kept as the best before its row is written. So
-    after a crash at any point, `--resume` finds the evaluation still due, and repeats it.
+    after a crash at any point, a restart finds the evaluation still due, and repeats it.
     """
 
-    def __init__(self, folder: Path, evaluator: Evaluator, state: TrainState) -> None:
-        self._table, self._best = folder / folders.EVALUATIONS, folder / folders.BEST
+    def __init__(self, home: Home, evaluator: Evaluator, state: TrainState) -> None:
+        self._table, self._best = home.path / folders.EVALUATIONS, home.path / folders.BEST
+        self._home = home
         self._evaluator, self._every = evaluator, evaluator.settings["eval_every"]
         self._best_score: float | None = None
         self._latest: Scores = {}
@@ -47,14 +49,14 @@ class Evaluations:
             has_rows = self._every and self._table.exists()
             rows = tables.read_evaluations(self._table) if has_rows else []
             if self._every and self._best.exists():
-                rljax.load(self._best, like=state)
+                load(self._best, like=state)
         self._rows = [row for row in rows if row["steps"] <= state.steps]
         if self._rows and not self._best.exists():
             say(f"warning: {self._best} is missing, and will hold the best state from here on")
 
     @property
     def due_at(self) -> float:
-        """The next multiple of `--eval-every`, in steps."""
+        """The next multiple of `eval_every`, in steps."""
         last = self._rows[-1]["steps"] if self._rows else 0
         return (last // self._every + 1) * self._every if self._every else math.inf
 
@@ -63,7 +65,7 @@ class Evaluations:
         if self._best_score is None:
             self._best_score = self._play_best(state)
         if scores["eval_return_mean"] > self._best_score:
-            rljax.save(self._best, state)
+            self._home.save(folders.BEST, state)
             self._best_score = scores["eval_return_mean"]
         row = {"iteration": scores["iterations"]} | scores
         del row["iterations"]
@@ -71,10 +73,11 @@ class Evaluations:
         self._rows.append({k: x for k, x in row.items() if not isinstance(x, bool | str)})
         names = dict.fromkeys(name for row in reversed(self._rows) for name in row)
         columns = {name: tables.to_column([row.get(name) for row in self._rows]) for name in names}
-        tables.write(self._table, columns)
+        lead(lambda: tables.write(self._table, columns))
+        self._home.upload()
 
     def final(self, state: TrainState) -> Scores:
-        """The last state's scores. Under `--eval-every` it has a row too, and may be the best."""
+        """The last state's scores. Under `eval_every` it has a row too, and may be the best."""
         if not self._every:
             return self._evaluator.scores(state)
         if self._latest.get("iterations") != int(state.iteration):
@@ -85,7 +88,7 @@ class Evaluations:
         """The table may be stale, edited, or of another number of episodes."""
         if not self._best.exists():
             return -math.inf
-        score = self._evaluator.scores(rljax.load(self._best, like=like))["eval_return_mean"]
+        score = self._evaluator.scores(load(self._best, like=like))["eval_return_mean"]
         return -math.inf if math.isnan(score) else score
 
 
@@ -93,7 +96,7 @@ def require_tensorboard() -> Any:
     try:
         from tensorboardX import event_file_writer
     except ImportError:
-        raise ImportError("--tensorboard needs tensorboardX: pip install tensorboardX") from None
+        raise ImportError("tensorboard needs tensorboardX: pip install tensorboardX") from None
     return event_file_writer
 
 

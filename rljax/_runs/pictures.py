@@ -1,44 +1,33 @@
-"""`rljax plot`, and the pictures that runs and sweeps leave in their folders."""
+"""Learning curves from run folders, and the pictures that runs and sweeps leave there."""
 
 import importlib.util
 import io
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rljax import plot as drawing
-from rljax._cli.console import say
-from rljax._storage import folders, tables
+from rljax._runs import folders, schema, tables
+from rljax._runs.pacing import say
+from rljax._runs.schema import Settings
 from rljax._storage.files import write_atomically
-from rljax._storage.schema import Settings
 from rljax._training.ranking import OF_SKIPS
 
 # These do not make two runs different experiments.
 _INCIDENTAL = (
-    *("seed", "steps", "preset", "first_version", "checkpoint_seconds", "tensorboard", "devices"),
-    *("eval_every", "eval_episodes", "max_steps", "opponent"),
+    *("seed", "steps", "preset", "first_version", "devices", *schema.OF_LOOP),
+    *("key", "weights"),
 )
-_FORMATS = (".png", ".svg", ".pdf")
 _MAX_CURVES = 10
-
-
-def plot(flags: Settings) -> None:
-    paths = list({path.resolve(): path for path in map(folders.local, flags["folders"])}.values())
-    metric = flags.get("metric", "episode_return")
-    is_own = len(paths) == 1 and "metric" not in flags
-    out = folders.local(flags.get("out", paths[0] / folders.CURVE if is_own else "curves.png"))
-    if out.suffix.lower() not in _FORMATS:
-        raise ValueError(f"--out must end in {', '.join(_FORMATS)}, got {out}")
-    _draw_runs(paths, metric, out)
-    print(out)
 
 
 def draw_run(folder: Path) -> None:
     if _can_draw():
-        _draw_runs([folder], "episode_return", folder / folders.CURVE)
+        draw_runs({str(folder): folder}, "episode_return", folder / folders.CURVE)
 
 
 def draw_sweep(
@@ -47,7 +36,7 @@ def draw_sweep(
     if not _can_draw():
         return
     best = [entry["index"] for entry in ranking[:_MAX_CURVES]]
-    labels = [_label(points[i]) for i in best] if axes else None
+    labels = [_label(points[i]) for i in best] if points[0] else None
     ax = _new_axes(wide=len(best) > 4)
     drawing.curves({name: x[best] for name, x in metrics.items()}, labels=labels, ax=ax)
     part = f": the best {len(best)} of {len(points)} settings" if len(best) < len(points) else ""
@@ -56,18 +45,21 @@ def draw_sweep(
         _save(drawing.heatmap(ranking, ax=_new_axes(), **axes), env, folder / folders.HEATMAP)
 
 
-def _draw_runs(paths: Sequence[Path], metric: str, out: Path) -> None:
-    groups: dict[str, tuple[Settings, list[Path], list[tables.Columns]]] = {}
-    for folder in paths:
-        stored = folders.read_settings(folder, "train")
+def draw_runs(paths: Mapping[str, Path], metric: str, out: Path) -> None:
+    """`paths` has each folder under the name that the user knows it by."""
+    groups: dict[str, tuple[Settings, list[str], list[tables.Columns]]] = {}
+    for own, folder in paths.items():
+        command, stored = folders.read_any_config(folder)
+        if command != "rljax.train":
+            stored = folders.read_settings(folder, "train")
         settings = {name: x for name, x in stored.items() if name not in _INCIDENTAL}
         _, members, runs = groups.setdefault(json.dumps(settings), (settings, [], []))
-        members.append(folder)
+        members.append(own)
         runs.append(_read(folder, metric, is_optional=tables.is_info(metric)))
     every_run = [run for _, _, runs in groups.values() for run in runs]
     if not any(metric in run for run in every_run):
         # This names the columns that there are.
-        _read(paths[0], metric, is_optional=False)
+        _read(next(iter(paths.values())), metric, is_optional=False)
     for run in every_run:
         # An empty cell is no measurement, where a NaN would count as the worst.
         is_empty = np.ma.getmaskarray(run.setdefault(metric, np.ma.masked_all(len(run["steps"]))))
@@ -78,21 +70,23 @@ def _draw_runs(paths: Sequence[Path], metric: str, out: Path) -> None:
     for settings, members, _ in groups.values():
         # With many differences, or none that all runs have, a folder's name says more.
         is_telling = 0 < len(differing) <= 3 and all(name in settings for name in differing)
-        name = _label({k: settings[k] for k in differing}) if is_telling else str(members[0])
-        name = settings["algorithm"] if len(groups) == 1 else name
+        name = _label({k: settings[k] for k in differing}) if is_telling else members[0]
+        name = str(settings.get("algorithm")) if len(groups) == 1 else name
         labels.append(name + (f" ({len(members)} runs)" if len(members) > 1 else ""))
     ax = _new_axes(wide=len(labels) > 4)
     drawing.curves([runs for _, _, runs in groups.values()], metric=metric, labels=labels, ax=ax)
-    _save(ax, ", ".join(dict.fromkeys(settings["env"] for settings in every)), out)
+    _save(ax, ", ".join(dict.fromkeys(map(title, every))), out)
+
+
+def title(settings: Settings) -> str:
+    """The task's name, or else its class, from inside any wrappers."""
+    names = [x for k, x in settings.items() if re.fullmatch(r"env(\.env|\.task)*(\.name)?", k)]
+    return str(settings.get("env.name", names[-1] if names else ""))
 
 
 def _read(folder: Path, metric: str, is_optional: bool) -> tables.Columns:
     needed = [] if is_optional else [metric]
-    run = tables.read(folder / folders.METRICS, needed, optional=(metric, *OF_SKIPS))
-    # A curve adds `num_steps` up, and the rows may begin in the middle of the run.
-    if metric != "num_steps":
-        run["num_steps"] = np.diff(run["steps"], prepend=0)
-    return run
+    return tables.read(folder / folders.METRICS, needed, optional=(metric, *OF_SKIPS))
 
 
 def _label(values: Settings) -> str:
@@ -115,7 +109,7 @@ def _new_axes(wide: bool = False) -> Any:
     return Figure(figsize=(10.5 if wide else 8, 4.5), dpi=120, layout="constrained").subplots()
 
 
-def _save(ax: Any, title: str, path: Path) -> None:
-    ax.set_title(title, parse_math=False)
+def _save(ax: Any, text: str, path: Path) -> None:
+    ax.set_title(text, parse_math=False)
     ax.figure.savefig(picture := io.BytesIO(), format=path.suffix[1:].lower())
     write_atomically(path, picture.getvalue())

@@ -142,7 +142,9 @@ RUN = {
         low=1,
     ),
     "unit_free": Setting(
-        bool, "Learn alike in any units; without, the arithmetic is CleanRL's.", default=True
+        bool,
+        "Learn alike in any units. Without, actions and normalisers are scaled as in CleanRL.",
+        default=True,
     ),
     "eval_episodes": count("The episodes of each evaluation; 100 by default.", default=100),
     "max_steps": count(
@@ -178,7 +180,9 @@ FIELDS = {name: _fields(algorithm) for name, algorithm in ALGORITHMS.items()}
 BY_COMMAND = {
     "train": {
         "devices": count(
-            "Devices to split the environments over; 1 by default.", high=256, default=1
+            "Devices to split the environments over; by default 1, or all of several hosts.",
+            high=2**16,
+            default=1,
         ),
         "init_from": Setting(str, "Start from the weights of this run's folder.", optional=True),
         "eval_every": count(
@@ -195,6 +199,15 @@ BY_COMMAND = {
         "chunk_size": count("Runs processed at once, to bound memory.", optional=True),
     },
 }
+# These shape the loop and its evaluations, and leave the state alone.
+OF_LOOP = (
+    "eval_every",
+    "eval_episodes",
+    "max_steps",
+    "opponent",
+    "tensorboard",
+    "checkpoint_seconds",
+)
 DEFAULTS: Settings = {
     name: setting.default
     for name, setting in (RUN | BY_COMMAND["train"] | BY_COMMAND["sweep"]).items()

@@ -11,10 +11,10 @@ import numpy as np
 from rljax._algorithms.algorithm import Algorithm
 from rljax._algorithms.schedules import Schedule, anneal, is_schedule
 from rljax._networks.contract import AnyNetwork
-from rljax._storage import folders, schema
+from rljax._runs import folders, homes, schema
+from rljax._runs.schema import Settings
 from rljax._storage.checkpoint import load
 from rljax._storage.files import PathLike
-from rljax._storage.schema import Settings
 from rljax._training.state import TrainState
 from rljax._training.trainer import Trainer
 from rljax.envs._make import make_stored
@@ -40,7 +40,8 @@ def load_run(folder: PathLike) -> tuple[Trainer, TrainState]:
         Traceback (most recent call last):
         FileNotFoundError: runs/nowhere is not a run folder: there is no such folder
     """
-    return open_run(folders.local(folder))
+    with homes.reading(folder) as local:
+        return open_run(local)
 
 
 def open_run(folder: Path, best: bool = False) -> tuple[Trainer, TrainState]:
@@ -117,12 +118,14 @@ def make_network(env: Env | HostEnv, settings: Settings) -> AnyNetwork:
 
 
 def make_trainer(env: Env | HostEnv, settings: Settings, num_devices: int = 1) -> Trainer:
-    network = make_network(env, settings)
-    if num_devices > jax.local_device_count():
-        raise ValueError(f"--devices is {num_devices}, and there are {jax.local_device_count()}")
-    devices = np.array(jax.local_devices()[:num_devices])
-    mesh = jax.sharding.Mesh(devices, ("devices",)) if num_devices > 1 else None
-    return Trainer(env, network, mesh=mesh, **{name: settings[name] for name in OF_TRAINER})
+    options = {name: settings[name] for name in OF_TRAINER}
+    return Trainer(env, make_network(env, settings), mesh=make_mesh(num_devices), **options)
+
+
+def make_mesh(count: int) -> jax.sharding.Mesh | None:
+    if count > jax.device_count():
+        raise ValueError(f"--devices is {count}, and there are {jax.device_count()}")
+    return jax.sharding.Mesh(np.array(jax.devices()[:count]), ("devices",)) if count > 1 else None
 
 
 def batch_size(settings: Settings) -> int:

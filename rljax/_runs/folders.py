@@ -12,10 +12,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rljax._storage import schema
+from rljax._runs import schema
+from rljax._runs.schema import Settings
 from rljax._storage.files import PathLike, is_url, write_atomically
 from rljax._storage.migrations import VERSION
-from rljax._storage.schema import Settings
 
 CONFIG = "config.json"
 METRICS = "metrics.csv"
@@ -30,7 +30,15 @@ EVALUATIONS = "evaluations.csv"
 BEST = "best.safetensors"
 OPPONENT = "opponent-copy"
 _RESULTS = (METRICS, CHECKPOINT, SUMMARY, RANKING, SWEEP_METRICS, EVALUATIONS, BEST)
+TENSORBOARD = "tensorboard"
 _FILES = (CONFIG, *_RESULTS, HISTORY, CURVE, HEATMAP, OPPONENT)
+# Copied in this order, a folder can go on wherever the copying stops.
+IN_ORDER = (
+    *(CONFIG, HISTORY, METRICS, CHECKPOINT, OPPONENT, BEST, EVALUATIONS),
+    *(RANKING, SWEEP_METRICS, TENSORBOARD, CURVE, HEATMAP, SUMMARY),
+)
+# What config.json has as its `command` if it only describes a run, which cannot be built from it.
+OF_PYTHON = ("rljax.train", "rljax.sweep")
 FIXED = "it is fixed when a run starts"
 _MAX_CONFIG_BYTES = 2**20
 # Where a lock is only a file, filelock needs a second try to clear that of a dead process.
@@ -40,11 +48,11 @@ _PACKAGES = ("rljax", "jax", "jaxlib", "optax")
 
 def local(path: PathLike) -> Path:
     if is_url(path):
-        raise ValueError(f"{path} is a URL, and run folders and pictures are on a local disk")
+        raise ValueError(f"{path} is a URL, and this must be on a local disk")
     return Path(path)
 
 
-def check_free(folder: Path) -> None:
+def check_free(folder: Path, argument: str = "--out") -> None:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, not a folder")
     for name in _FILES:
@@ -56,30 +64,18 @@ def check_free(folder: Path) -> None:
                 other_way = f", or continue this one with {resume_command(folder, command)}"
             raise FileExistsError(
                 f"{folder} already holds {name}, and a run is never overwritten. Choose another "
-                f"--out{other_way}"
+                f"{argument}{other_way}"
             )
 
 
-def resume_command(folder: Path, command: str) -> str:
+def resume_command(folder: PathLike, command: str) -> str:
     return f"`rljax {command} --resume {shlex.quote(str(folder))}`"
-
-
-@contextlib.contextmanager
-def create(out: Path | None, command: str, settings: Settings) -> Iterator[Path]:
-    """Makes `out`, or a fresh folder under runs/, writes config.json and holds the lock."""
-    folder = _fresh(command, settings) if out is None else out
-    folder.mkdir(parents=True, exist_ok=True)
-    with lock(folder):
-        check_free(folder)
-        write_config(folder, command, settings)
-        record_start(folder, command, settings, 0, {})
-        yield folder
 
 
 @contextlib.contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Makes this process the only writer."""
-    # Only the command locks, so `import rljax` need not wait for this.
+    # Here, so that `import rljax` need not wait for it.
     import filelock
 
     path = folder / ".lock"
@@ -103,6 +99,18 @@ def lock(folder: Path) -> Iterator[None]:
 
 def read_config(folder: Path) -> tuple[str, Settings]:
     """Returns the command that made the folder, and its settings."""
+    command, settings = read_any_config(folder)
+    if command in OF_PYTHON:
+        raise ValueError(
+            f"{folder} was written by {command}, and only that script can build its run. To go on, "
+            f"run the script again. To use what it saved, call rljax.load('{folder / CHECKPOINT}', "
+            f"like={'state' if command == 'rljax.train' else 'result'}) there"
+        )
+    return command, settings
+
+
+def read_any_config(folder: Path) -> tuple[str, Settings]:
+    """For a folder from Python, the settings are the run's description."""
     path = folder / CONFIG
     if not path.is_file():
         cause = f"it has no {CONFIG}" if folder.is_dir() else "there is no such folder"
@@ -223,13 +231,17 @@ def write_config(folder: Path, command: str, settings: Settings) -> None:
 def record_start(
     folder: Path, command: str, settings: Settings, steps: int, changes: dict[str, list[Any]]
 ) -> None:
-    """Adds a line to the history: where a process took the run up, and with what."""
+    """Writes config.json, and in the history where a process took the run up, and with what."""
+    # A folder is a run's once it has this, and an edit of it is found against the history.
+    if not (folder / CONFIG).exists():
+        write_config(folder, command, settings)
     versions = {p.name: p.version for n in _PACKAGES for p in metadata.distributions(name=n)}
     path = folder / HISTORY
     earlier = path.read_bytes().strip().splitlines() if path.is_file() else []
     line = {"steps": steps, "changes": changes, "versions": versions}
     line["config"] = _config(command, settings)
     write_atomically(path, b"\n".join([*earlier, to_json(line).encode(), b""]))
+    write_config(folder, command, settings)
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
@@ -254,6 +266,8 @@ def _parse_config(stored: Any) -> tuple[str, Settings]:
         raise ValueError(f"its format version is above {VERSION}; it needs a newer rljax")
     if "command" not in stored:
         raise ValueError("it lacks command")
+    if stored["command"] in OF_PYTHON:
+        return stored.pop("command"), stored
     command = schema.Setting(str, "", schema.BY_COMMAND).read("command", stored.pop("command"))
     return command, schema.read_stored(command, stored, version)
 
@@ -271,7 +285,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _fresh(command: str, settings: Settings) -> Path:
+def fresh(command: str, settings: Settings) -> Path:
+    """A new folder under runs/."""
     parts = [settings["env"], settings["algorithm"], *["sweep"] * (command == "sweep")]
     stem = re.sub(r"[^\w.-]", "-", "-".join(parts))
     Path("runs").mkdir(exist_ok=True)

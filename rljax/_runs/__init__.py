@@ -1,0 +1,1 @@
+"""Runs: their settings, their folders, and the loop that Python and the command share."""

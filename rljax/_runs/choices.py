@@ -1,0 +1,135 @@
+"""The recipe's choices: a run's settings from its task's traits and its budget.
+
+docs/recipe.md gives each choice's measured worth.
+"""
+
+import dataclasses
+import inspect
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from rljax._algorithms.algorithm import Algorithm
+from rljax._runs import objects, presets, schema
+from rljax._runs.schema import Settings
+from rljax._runs.traits import PIXELS, Traits
+from rljax.envs._adapters.host.observations import channels_last
+
+STEPS = 1_000_000
+
+
+def complete(task: Traits, given: Settings) -> Settings:
+    """A new run's settings: the `given` ones, over the recipe's or a preset's, over the defaults.
+
+    They are keyed as in config.json. Python and the command both come here, and add no default.
+    """
+    given = {name: schema.DEFAULTS[name] for name in ("algorithm", "devices")} | given
+    chosen = _preset(task, given) if given.get("preset") else _choose(task, given)
+    settings = _defaults(task, chosen["algorithm"], chosen["network"]) | chosen
+    # What would have nothing to act on is off, unless it was asked for.
+    if not task.numbers(settings["unit_free"]):
+        settings["normalize_obs"] = False
+    if not settings["normalize_rewards"]:
+        settings["reward_clip"] = None
+    return settings | given
+
+
+def _defaults(task: Traits, algorithm: str, network: str) -> Settings:
+    """What holds where neither the recipe nor a preset has a value."""
+    options = inspect.signature(schema.NETWORKS[network]).parameters
+    defaults = {name: options[name].default for name in schema.NETWORK if name in options}
+    defaults |= {x.name: x.default for x in dataclasses.fields(schema.ALGORITHMS[algorithm])}
+    defaults |= {name: defaults[name].__name__ for name in ("activation", "optimizer")}
+    defaults |= {"hidden_sizes": list(defaults["hidden_sizes"]), "critic_only": task.privileged}
+    return schema.DEFAULTS | defaults | {"opponent": "random" if task.is_game else None}
+
+
+def _preset(task: Traits, given: Settings) -> Settings:
+    """The `given` settings, and the others of the preset that they name."""
+    name, algorithm = given["preset"], given["algorithm"]
+    actions = "continuous" if task.num_reals else "discrete"
+    preset = presets.NAMED[name].get(actions, {}).get(algorithm)
+    if preset is None:
+        raise ValueError(f"the preset {name} has no set-up for {algorithm} on {actions} actions")
+    if task.pictures and "network" not in given:
+        raise ValueError(
+            f"the preset {name} has no set-up for pixels: its network is a 64-64 MLP. Leave the "
+            "preset out, or keep its other settings with --network cnn"
+        )
+    # A rate that falls to 0 must end with the run.
+    length = None if given.get("desired_kl") else (preset | given)["steps"]
+    return preset | {"anneal_steps": length} | given
+
+
+def _choose(task: Traits, given: Settings) -> Settings:
+    """The `given` settings, and others that suit them and the task."""
+    settings = dict(given)
+
+    def default(**values: Any) -> None:
+        settings.update(values | settings)
+
+    devices = settings["devices"]
+    default(steps=STEPS, num_envs=math.ceil(16 / devices) * devices)
+    # A batch of 2,048 steps, or a thousandth of a larger budget.
+    length = max(2048, settings["steps"] / 1000) / settings["num_envs"]
+    default(rollout_length=_power_of_two(length, 32, 128))
+    batch = objects.batch_size(settings)
+
+    if "network" not in settings:
+        settings["network"] = _network_for(task)
+    numbers = task.numbers(settings.get("unit_free", True))
+    are_pixels = all(x.dtype == jnp.uint8 and x in task.pictures for x in numbers)
+    default(normalize_obs=not are_pixels, normalize_rewards=True)
+    default(anneal_steps=None if settings.get("desired_kl") else settings["steps"], anneal_to=0.1)
+    # In self-play, a small bonus gives a player that knows few openings.
+    default(entropy_coef=0.0 if task.num_reals else 0.3 if task.is_game else 0.01)
+    if settings["algorithm"] == "vpg":
+        default(gae_lambda=0.95 if task.num_reals else 1.0)
+        return settings
+
+    if task.time_limit and task.time_limit < 100:
+        # What lies past the limit is never seen, so a longer horizon rests on the critic's guesses.
+        default(gamma=round(1 - 1 / max(task.time_limit, 20), 3))
+    rate, warmup, growth = 5e-3, 64, None
+    if task.num_reals > 1:
+        # A robot's policy moves further at the same rate, since the KLs of its actions add up.
+        # With a long horizon throughout it learns to stand still, and with a short one to dive.
+        rate, warmup, growth = 2.5e-3, 16, None if "gamma" in settings else 5.0
+    default(optimizer="muon", learning_rate=rate, num_epochs=2, gamma=Algorithm.gamma)
+    if settings["anneal_steps"]:
+        # Unless it starts gently, a fast learner stops exploring before it meets a rare reward.
+        warmup = min(settings["anneal_steps"] // batch // 3, warmup)
+        default(warmup_steps=warmup * batch, horizon_growth=growth)
+    # Each device gives every minibatch a sample, which for a recurrent network is a whole sequence.
+    samples = max(settings["num_envs"] // devices, 1)
+    if "carry_size" not in schema.options_of(settings["network"]):
+        samples *= settings["rollout_length"]
+    default(num_minibatches=_power_of_two(math.sqrt(batch / 32), 4, min(samples, 32)))
+    if task.num_reals > 1 and settings["network"] == "mlp":
+        default(hidden_sizes=[128, 128])
+    if settings.get("hidden_sizes") != [] or settings["network"] == "cnn":
+        default(layer_norm=True, activation="relu")
+    if task.num_reals and settings.get("continuous") != "beta":
+        # σ is 1 for one number and 0.5 for six: the noise of many adds up.
+        default(initial_log_scale=round(-0.39 * math.log(task.num_reals), 2) + 0.0)
+    return settings
+
+
+def _network_for(task: Traits) -> str:
+    """`cnn` for pictures, which must be laid out as it reads them."""
+    # An entry of two axes is as often a table as a picture.
+    shapes = [x.shape for x in task.pictures if x.ndim > 2]
+    for shape in shapes:
+        if len(shape) > 3 or min(shape[:2]) < PIXELS or channels_last(shape, stacked=False):
+            raise ValueError(
+                f"the observation has a picture of shape {shape}, but cnn reads [height, width, "
+                "channels]. Move its channels and any stacked frames to one last axis, as the "
+                "Wrapper in docs/recipe.md does. If it is no picture, choose the network yourself, "
+                "with network=rljax.mlp(env.action_space) or --network mlp"
+            )
+    return "cnn" if shapes else "mlp"
+
+
+def _power_of_two(x: float, low: int, high: int) -> int:
+    return min(max(2 ** round(math.log2(max(x, 1))), low), high)
