@@ -13,6 +13,7 @@ nav:
   - Tutorial: docs/tutorial.md
   - Concepts: docs/concepts.md
   - Guides:
+      - docs/own-task.md
       - docs/environments.md
       - docs/networks.md
       - docs/algorithms.md

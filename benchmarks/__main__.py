@@ -18,7 +18,8 @@ TABLES = {
     "speed": ("speed:training", "training speed beside peers, on the CPU or an accelerator"),
     "gae": ("speed:gae", "gae beside rlax"),
     "start": ("speed:start", "seconds from the README's first command to its end"),
-    "clock": ("clock:main", "seconds to the score at which a tuned peer ends"),
+    "folder": ("speed:folder", "what rljax.train and its folder cost, beside trainer.run"),
+    "clock": ("clock:main", "seconds to the score at which a peer ends"),
     "kernels": ("kernels:main", "what an iteration would do on an H100, without one"),
     "memory": ("memory:main", "temporary memory of large models on a CPU"),
     "memory-h100": ("memory:main", "the same for an H100, without one"),
@@ -31,7 +32,7 @@ def main() -> None:
     tables = parser.add_subparsers(dest="name", metavar="NAME")
     for name, (function, text) in TABLES.items():
         table = tables.add_parser(name, help=text, description=text)
-        if name != "start" and not function.startswith("memory"):
+        if name not in ("start", "folder") and not function.startswith("memory"):
             table.add_argument("--only", default="", help="a regular expression that picks rows")
         if function.startswith("speed"):
             table.add_argument("--turns", type=int, default=5, help="timings of each contender")

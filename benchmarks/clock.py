@@ -1,4 +1,4 @@
-"""The clock: how much sooner the recipe reaches the score at which a tuned peer ends.
+"""The clock: how much sooner the recipe reaches the score at which a peer ends.
 
 Each run has one core and a new process, and its seconds count from the start of that process, so
 they hold imports and compilation. A peer trains on one seed, in a virtual environment of its own.

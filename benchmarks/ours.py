@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -93,6 +94,39 @@ def train(work: list[Any], devices: int = 1) -> Timed:
         )
     mesh = jax.sharding.Mesh(jax.devices(), "batch") if devices > 1 else None
     return _run(*set_up(work, mesh=mesh), work.iterations)
+
+
+def with_folder(steps: int, has_folder: bool) -> Timed:
+    """The recipe on CartPole: `train` with all that it writes and evaluates, or `run` alone."""
+    rljax.configure_cpu(1)
+    trainer, ppo, iterations = rljax.recipe(make("CartPole-v1"), steps)
+
+    def train(seed: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            rljax.train(trainer, trainer.init(jax.random.key(seed), ppo), iterations, folder=folder)
+
+    return train if has_folder else _run(trainer, ppo, iterations)
+
+
+def growth(factor: int) -> list[tuple[float, float]]:
+    """Trains for `factor` times the recipe's iterations, and measures each of as many parts.
+
+    Returns each part's milliseconds an iteration, and the process's peak MiB at its end.
+    """
+    rljax.configure_cpu(1)
+    (trainer, ppo, part), marks = rljax.recipe(make("CartPole-v1")), []
+
+    def mark(state: Any, metrics: Any) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        marks.append((int(state.iteration), 1e3 * time.perf_counter(), peak))
+
+    with tempfile.TemporaryDirectory() as folder:
+        first = trainer.init(jax.random.key(0), ppo)
+        rljax.train(trainer, first, factor * part, folder=folder, callback=mark)
+    iterations, times, peaks = np.transpose(marks)
+    ends = part * np.arange(factor + 1)
+    spent = np.diff(np.interp(ends, iterations, times)) / part
+    return list(zip(spent, np.interp(ends[1:], iterations, peaks), strict=True))
 
 
 def train_slow_simulator(work: list[Any], overlap: bool) -> Timed:

@@ -136,6 +136,20 @@ def gae(args: argparse.Namespace) -> None:
         print(f"\nThe geometric mean is {statistics.geometric_mean(medians):.2f}.")
 
 
+def folder(args: argparse.Namespace) -> None:
+    from benchmarks import ours
+
+    plain, kept = (
+        Contender("ours:with_folder", {"steps": 10**6, "has_folder": x}) for x in (False, True)
+    )
+    own, _, _, ratios = compare(plain, {"train": kept}, args)
+    header("seconds of trainer.run", "train with a folder takes this many times as long")
+    row(spread(own.seconds, 2), spread(ratios, 3))
+    header("million steps", "ms an iteration", "peak MiB")
+    for i, (milliseconds, peak) in enumerate(ours.growth(10)):
+        row(i + 1, f"{milliseconds:.1f}", f"{peak:.0f}")
+
+
 def start(args: argparse.Namespace) -> None:
     header("cache", "seconds", *["times as fast"] * bool(args.beside))
     for title in ("empty", "full"):
