@@ -25,15 +25,18 @@ def describe(name: str, x: Any, *, is_pure: bool = True) -> dict[str, Any]:
     """`x` under `name`, and each of its options under `name.option`. Code is known by name alone.
 
     An object's options are its `_built_with`, or else the attributes that its constructors'
-    parameters name. Only if it `is_pure` can its other numbers be trusted not to change.
+    parameters name, and any `env` that it wraps. Only if it `is_pure` can its other numbers be
+    trusted not to change.
     """
     seen: dict[int, Any] = {}
 
     def entries(name: str, x: Any) -> dict[str, Any]:
         if (plain := _plain(x)) is not NotImplemented:
             return {name: plain}
-        if isinstance(x, Mapping):
-            own, parts = _plain(", ".join(sorted(map(str, x)))), x
+        # Not every library's configuration is a `Mapping`.
+        if hasattr(type(x), "keys") and hasattr(type(x), "items"):
+            parts = dict(x.items())
+            own = _plain(", ".join(sorted(map(str, parts))))
         elif isinstance(x, list | tuple):
             own, parts = f"{len(x)} items", dict(enumerate(x))
         else:
@@ -87,8 +90,8 @@ def _options(x: Any, is_pure: bool) -> Mapping[str, Any]:
             _, *parameters = inspect.signature(vars(cls)["__init__"]).parameters.values()
             names += [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     held = {k.removeprefix("_"): y for k, y in getattr(x, "__dict__", {}).items()}
-    options = {name: held[name] for name in names if name in held}
-    if is_pure and options.keys() != set(names):
+    options = {name: held[name] for name in (*names, "env") if name in held}
+    if is_pure and not options.keys() >= set(names):
         # An argument is kept under another name, or only in what was computed from it.
         options |= {name: y for name, y in held.items() if isinstance(y, _NUMBERS)}
     return options
