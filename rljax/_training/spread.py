@@ -73,8 +73,14 @@ class Spread:
             mesh=at_rest.mesh, in_specs=(by_run, PartitionSpec()), out_specs=by_run, check_vma=False
         )
         def work(runs: PyTree, shared: PyTree) -> PyTree:
-            batch_size = size if size > 1 else None
-            return jax.lax.map(lambda run: function(run, *shared), runs, batch_size=batch_size)
+            def of_run(run: PyTree) -> PyTree:
+                return function(run, *shared)
+
+            if size == 1:
+                return jax.lax.map(of_run, runs)
+            # Not by `lax.map`'s own batches, which fail on an empty array, as MuJoCo's states hold.
+            chunks = split_axis(runs, (len(jax.tree.leaves(runs)[0]) // size, size))
+            return merge_axes(jax.lax.map(jax.vmap(of_run), chunks))
 
         @jit
         def deal(table: PyTree, shared: PyTree) -> PyTree:

@@ -42,7 +42,7 @@ def test_info_is_the_pools_own_at_every_live_step(envpool):
     action = np.float32([[1, 1, 1], [-1, 0, -1]])
     steps = [(simulator.step(action), peer.step(action)[4]) for _ in range(40)]
     for (timestep, _, live), info in steps:
-        expected = np.where(live, info["x_velocity"], 0).astype(np.float32)
+        expected = np.where(live, info["x_velocity"], np.nan).astype(np.float32)
         np.testing.assert_array_equal(timestep.info["x_velocity"], expected, strict=True)
     assert not all(live.all() for (_, _, live), _ in steps)
 

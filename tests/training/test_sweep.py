@@ -4,7 +4,7 @@ import pytest
 
 import rljax
 from tests.support import assert_close, compilations, distance, run_python
-from tests.training.toys import KEY, cartpole
+from tests.training.toys import KEY, Clock, cartpole, linear
 
 PPO = rljax.PPO(learning_rate=rljax.anneal(1e-2, 0, 10), num_epochs=1, num_minibatches=2)
 RATES = [rljax.anneal(1e-2, 0, 10), rljax.anneal(3e-2, 1e-3, 2)]
@@ -163,3 +163,19 @@ def test_twenty_sweeps_of_an_orthogonal_network_do_not_hang(devices, monkeypatch
     # The deadlock needs a pool of threads, and a process of its own has a timeout that works.
     monkeypatch.setenv("PJRT_NPROC", "2")
     assert run_python(ORTHOGONAL.format(devices=devices)).split() == ["128"] * 20
+
+
+def test_a_task_whose_state_holds_an_empty_array_is_swept_in_chunks():
+    class Hollow(rljax.envs.Wrapper):
+        def reset(self, key):
+            env_state, obs = self.env.reset(key)
+            return (env_state, np.zeros((0, 3), np.float32)), obs
+
+        def step(self, key, env_state, action):
+            inner, step = self.env.step(key, env_state[0], action)
+            return (inner, env_state[1]), step
+
+    trainer = rljax.Trainer(Hollow(Clock()), linear(), rollout_length=4)
+    options = dict(num_seeds=16, num_iterations=1, chunk_size=2)
+    result = jax.eval_shape(lambda: rljax.sweep(KEY, trainer, rljax.VPG(), **options))
+    assert result.states.actors.env_state[1].shape == (1, 16, 4, 0, 3)
