@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from rljax._core.checks import check_int, check_range
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box
-from rljax.envs._adapters.pure import base
+from rljax.envs._adapters.pure import base, warp
 from rljax.envs._adapters.pure.base import Adapter, features, flatten, foreign_code, full_name
 from rljax.envs._protocol import Env, TimeStep
 from rljax.envs._validation import MAX_INT, check_name, check_options, require
@@ -59,7 +59,9 @@ def from_brax(
         raise TypeError(f"randomize must be a function of (model, keys), got {randomize!r}")
     refuse_new_mujoco(env)
     limited = _with_time_limit(layers(env, "action_size"), episode_length)
-    return _Brax(limited) if randomize is None else _Randomized(limited, randomize)
+    adapter = _Brax(limited) if randomize is None else _Randomized(limited, randomize)
+    task = layers(env, "action_size")[-1]
+    return warp.Warp(adapter, task) if warp.uses_warp(task) else adapter
 
 
 def make(
@@ -93,7 +95,7 @@ def make_playground(name: str, /, randomize: Randomize | bool | None = None, **o
 
     config = registry.get_default_config(name).lock()
     known = dict(flatten(config.to_dict(), "."))
-    # Warp, Playground's default, needs an NVIDIA GPU and keeps state that all copies share.
+    # Playground's own default is Warp, which has not been timed through rljax on a GPU.
     overrides = ({"impl": "jax"} if "impl" in known else {}) | dict(flatten(options, "."))
     check_options(f"playground:{name}", overrides, known)
     for option, value in overrides.items():
