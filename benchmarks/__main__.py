@@ -6,6 +6,7 @@ from pathlib import Path
 
 SUITES = {
     "recipe": "the recipe's scores on the tasks that it was chosen on",
+    "long": "its scores on budgets of 5M and 10M steps, where it is wide",
     "textbook": "how many times fewer steps it takes than --preset cleanrl",
     "ablation": "what each of its parts is worth",
     "defaults": "its scores on other tasks",
@@ -40,6 +41,8 @@ def main() -> None:
         if function.startswith(("learning", "clock")):
             out = Path("runs", "clock" if name == "clock" else "learning")
             table.add_argument("--out", type=Path, default=out, help="where runs are kept")
+        if name == "clock":
+            table.add_argument("--tiny", action="store_true", help="only see that the races run")
         if name in SUITES:
             table.add_argument("--seeds", type=int, help="at most this many for a row")
     given = parser.parse_args()

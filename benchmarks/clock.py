@@ -1,7 +1,8 @@
 """The clock: how much sooner the recipe reaches the score at which a peer ends.
 
-Each run has one core and a new process, and its seconds count from the start of that process, so
-they hold imports and compilation. A peer trains on one seed, in a virtual environment of its own.
+Each run has a new process, and on a CPU one core. Its seconds of training are given apart from
+those of starting and compiling. A peer trains on one seed. The races against Brax's own PPO need an
+accelerator and `pip install brax "mujoco<4" "mujoco-mjx<4"`.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import curves
-from benchmarks.race import environment
+from benchmarks.race import environment, header, platform, row
 
 # From RL Baselines3 Zoo's hyperparams/ppo.yml, which leaves Ant at the library's defaults.
 ZOO: dict[str, dict[str, Any]] = {
@@ -32,28 +33,29 @@ ZOO: dict[str, dict[str, Any]] = {
         policy_kwargs=dict(log_std_init=-2, ortho_init=False, net_arch=[256, 256]),
     ),
 }
-REJAX: dict[str, dict[str, Any]] = {
-    "Rejax's own": {},
-    "Rejax as CleanRL": dict(
-        num_envs=4,
-        num_steps=128,
-        num_epochs=4,
-        num_minibatches=4,
-        learning_rate=2.5e-4,
-        max_grad_norm=0.5,
-        agent_kwargs={"activation": "tanh"},
-    ),
+# PureJaxRL's settings for MinAtar. Its rate falls from 5e-3 to 0.
+REJAX = dict(num_envs=64, num_steps=128, num_epochs=4, num_minibatches=8, max_grad_norm=0.5)
+# From Brax's training notebook, whose backend is "positional".
+BRAX = dict(num_minibatches=32, discounting=0.97, learning_rate=3e-4, normalize_observations=True)
+BRAX_TASKS = {
+    "ant": dict(num_envs=4096, batch_size=2048, unroll_length=5, num_updates_per_batch=4)
+    | dict(reward_scaling=10, entropy_cost=1e-2),
+    "humanoid": dict(num_envs=2048, batch_size=1024, unroll_length=10, num_updates_per_batch=8)
+    | dict(reward_scaling=0.1, entropy_cost=1e-3),
 }
 SEEDS = range(20, 23)
-# The recipe's arguments, and the peers of which the higher-scoring one is raced.
-RACES = [
-    *((f"envpool:{task} --steps 1e6 --eval-episodes 5", ["SB3's zoo"]) for task in ZOO),
-    ("gymnax:SpaceInvaders-MinAtar --steps 2e6", list(REJAX)),
-    ("gymnax:Breakout-MinAtar --steps 2e6", list(REJAX)),
-]
+# The recipe's arguments, and the peer.
+RACES = {
+    **{f"envpool:{task} --steps 1e6 --eval-episodes 5": "SB3" for task in ZOO},
+    **{f"gymnax:{x}-MinAtar --steps 1e7": "Rejax" for x in ("SpaceInvaders", "Breakout")},
+    **{f"brax:{x} --steps 5e7 --env-option backend=positional": "Brax" for x in BRAX_TASKS},
+}
+TINY_STEPS = 16_384
+# A curve's rows, and the second at which it had compiled.
+Curve = tuple[list[Any], float]
 
 
-def train_sb3(task: str, steps: int) -> list[Any]:
+def train_sb3(task: str, steps: int) -> Curve:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -74,8 +76,9 @@ def train_sb3(task: str, steps: int) -> list[Any]:
             returns.clear()
         return True
 
+    ready = time.perf_counter() - curves.START
     ppo.learn(steps, callback=note)
-    return rows
+    return rows, ready
 
 
 class Tallied:
@@ -98,55 +101,107 @@ class Tallied:
         return obs, (state, own * ~done, count + done, total + own * done), reward, done, info
 
 
-def train_rejax(task: str, steps: int, settings: dict[str, Any]) -> list[Any]:
+def rejax_ppo(task: str, steps: int) -> Any:
     import gymnax
-    import jax
+    import optax
     import rejax
 
     env, params = gymnax.make(task)
-    ppo = rejax.PPO.create(env=Tallied(env), env_params=params, **settings)
+    count = steps // (REJAX["num_envs"] * REJAX["num_steps"])
+    rate = optax.linear_schedule(5e-3, 0, count * REJAX["num_epochs"] * REJAX["num_minibatches"])
+    options = dict(learning_rate=rate, agent_kwargs={"activation": "relu"})
+    return rejax.PPO.create(env=Tallied(env), env_params=params, **REJAX, **options)
+
+
+def train_rejax(task: str, steps: int) -> Curve:
+    import jax
+
+    ppo = rejax_ppo(task, steps)
     train = jax.jit(lambda n, s: jax.lax.fori_loop(0, n, lambda _, s: ppo.train_iteration(s), s))
     state, rows, before = jax.jit(ppo.init_state)(jax.random.PRNGKey(0)), [], np.zeros(2)
-    for part in np.array_split(range(steps // ppo.iteration_size), 100):
+    # The second call may compile again, for the types that the first gave.
+    state = jax.block_until_ready(train(0, train(0, state)))
+    ready = time.perf_counter() - curves.START
+    for part in filter(len, np.array_split(range(steps // ppo.iteration_size), 100)):
         state = train(len(part), state)
         after = np.sum(state.env_state[2:], 1)
         (ended, total), before = after - before, after
         seconds = time.perf_counter() - curves.START
         rows.append([int(state.global_step), seconds, ended, total / max(ended, 1)])
-    return rows
+    return rows, ready
+
+
+def train_brax(task: str, steps: int) -> Curve:
+    """Its curve is of its evaluations, which sample their actions. Their time is left out."""
+    import jax
+    from brax import envs
+    from brax.training.agents.ppo.train import train
+
+    def replicated(tree: Any, devices: Any) -> Any:
+        mesh = jax.sharding.Mesh(devices, "i")
+        copies = jax.tree.map(lambda x: np.stack([x] * len(devices)), tree)
+        return jax.device_put(copies, jax.sharding.NamedSharding(mesh, jax.P("i")))
+
+    def note(done: int, metrics: dict[str, Any]) -> None:
+        if done:
+            rows.append([done, metrics["training/walltime"], 1, metrics["eval/episode_reward"]])
+
+    # Brax 0.14 calls this, and newer versions of JAX lack it.
+    jax.device_put_replicated = replicated
+    settings, rows = BRAX | BRAX_TASKS[task] | dict(num_evals=10, episode_length=1000), []
+    if steps == TINY_STEPS:
+        settings |= dict(num_envs=32, batch_size=4, num_evals=3, num_eval_envs=2, episode_length=50)
+    env = envs.get_environment(task, backend="positional")
+    train(env, num_timesteps=steps, progress_fn=note, max_devices_per_host=1, **settings)
+    # Its first stretch is as long as the others, but for compiling.
+    seconds = [own[1] for own in rows]
+    return rows, seconds[0] - np.median(np.diff(seconds))
 
 
 def train_peer(out: Path, peer: str, arguments: str) -> None:
     name, _, steps = arguments.split()[:3]
-    sizes = name.split(":")[1], int(float(steps))
-    rows = train_rejax(*sizes, REJAX[peer]) if peer in REJAX else train_sb3(*sizes)
-    curves.write(out, f"{peer} {arguments}", 0, rows)
+    train = {"SB3": train_sb3, "Rejax": train_rejax, "Brax": train_brax}[peer]
+    rows, ready = train(name.split(":")[1], int(float(steps)))
+    curves.write(out, f"{peer} {arguments}", 0, rows, ready=float(ready))
 
 
 def peer_command(out: Path, peer: str, arguments: str) -> list[str]:
     if curves.path_of(out, f"{peer} {arguments}", 0).exists():
         return []
-    python = environment("rejax" if peer in REJAX else "sb3")
-    return ["env", "PJRT_NPROC=1", python, "-m", __name__, str(out), peer, arguments]
+    python = sys.executable if peer == "Brax" else environment(peer.lower())
+    threads = ["PJRT_NPROC=1"] * (platform() == "cpu")
+    return ["env", *threads, python, "-m", __name__, str(out), peer, arguments]
 
 
 def main(args: argparse.Namespace) -> None:
-    out, races = args.out, [race for race in RACES if re.search(args.only, race[0])]
+    races, seeds = {x: peer for x, peer in RACES.items() if re.search(args.only, x)}, SEEDS
+    if args.tiny:
+        races = {re.sub(r"--steps \S+", f"--steps {TINY_STEPS}", x): y for x, y in races.items()}
+        seeds = SEEDS[:1]
+    elif not args.only:
+        # SB3 races only on a CPU, and Brax only on an accelerator.
+        absent = "Brax" if platform() == "cpu" else "SB3"
+        races = {x: peer for x, peer in races.items() if peer != absent}
     curves.run_all(
-        [peer_command(out, peer, arguments) for arguments, peers in races for peer in peers]
-        + [curves.command(out, arguments, [i]) for arguments, _ in races for i in SEEDS]
+        [peer_command(args.out, peer, arguments) for arguments, peer in races.items()]
+        + [curves.command(args.out, arguments, [i]) for arguments in races for i in seeds]
     )
-    print("| task | peer | its score | its seconds: in all, to that score | recipe's | sooner |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
-    for arguments, peers in races:
-        theirs = {peer: curves.read(out, f"{peer} {arguments}", [0])[0] for peer in peers}
-        peer = max(theirs, key=lambda name: curves.final(theirs[name]))
-        score, whole = curves.final(theirs[peer]), theirs[peer]["curve"][-1][1]
-        needed = curves.reached(theirs[peer], score)[1]
-        ours = [curves.reached(run, score)[1] for run in curves.read(out, arguments, SEEDS)]
-        cells = arguments.split()[0], peer, f"{score:.4g}", f"{whole:.0f}, {needed:.0f}"
-        sooner = f"{whole / np.median(ours):.1f}×, {needed / np.median(ours):.1f}×"
-        print("|", " | ".join([*cells, ", ".join(f"{x:.0f}" for x in ours), sooner]), "|")
+    header(
+        *("task", "peer", "its final score", "its seconds of training: in all, to that score"),
+        *("the recipe's", "times sooner", "seconds to start: its, the recipe's"),
+    )
+    for arguments, peer in races.items():
+        (theirs,) = curves.read(args.out, f"{peer} {arguments}", [0])
+        runs, score = curves.read(args.out, arguments, seeds), curves.final(theirs)
+        whole = theirs["curve"][-1][1] - theirs["ready"]
+        needed, *ours = (curves.reached(run, score)[1] - run["ready"] for run in (theirs, *runs))
+        needed = min(needed, whole)
+        row(
+            *(arguments.split()[0], peer, f"{score:.4g}", f"{whole:.3g}, {needed:.3g}"),
+            ", ".join(f"{x:.3g}" for x in ours),
+            f"{whole / np.median(ours):.1f}, {needed / np.median(ours):.1f}",
+            f"{theirs['ready']:.0f}, {runs[0]['ready']:.0f}",
+        )
 
 
 if __name__ == "__main__":

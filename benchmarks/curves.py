@@ -1,7 +1,8 @@
 """Learning curves of `rljax train` commands and of peers, each kept as a file once it is whole.
 
 A curve has a row for each iteration: the steps and the seconds so far, the number of episodes that
-ended in it, and their mean return. Run as a module, it makes some.
+ended in it, and their mean return. `ready` is the second at which it had compiled. Run as a module,
+this makes some.
 """
 
 import concurrent.futures
@@ -17,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from benchmarks.race import platform
 
 START = time.perf_counter()
 EPISODES = 100
@@ -44,7 +47,11 @@ def command(out: Path, arguments: str, seeds: Sequence[int]) -> list[str]:
 
 
 def run_all(commands: list[list[str]]) -> None:
-    """Runs each command on a core of its own."""
+    """Runs each command on a core of its own, or on an accelerator one after another."""
+    if platform() != "cpu":
+        for words in filter(None, commands):
+            subprocess.run(words, check=True)
+        return
     cores: queue.Queue[int] = queue.Queue()
     for core in os.sched_getaffinity(0):
         cores.put(core)
@@ -96,6 +103,8 @@ def train(out: Path, arguments: str, seeds: list[int]) -> None:
     metric = "info/won" if "SMAX" in arguments else "episode_return"
     for seed in seeds:
         state, rows = trainer.init(jax.random.key(seed), algorithm), []
+        jax.block_until_ready(trainer.run(state, 0))
+        ready = time.perf_counter() - start
         for part in np.array_split(range(settings["steps"] // batch), 100):
             if not len(part):
                 continue
@@ -105,7 +114,7 @@ def train(out: Path, arguments: str, seeds: list[int]) -> None:
             rows += zip((part + 1) * batch, seconds, counts, returns, strict=True)
         count = given.get("eval_episodes", EPISODES)
         played = trainer.evaluate(jax.random.key(9), state, count, opponent=settings["opponent"])
-        write(out, arguments, seed, rows, greedy=float(played[metric].mean()))
+        write(out, arguments, seed, rows, ready=ready, greedy=float(played[metric].mean()))
         start = time.perf_counter()
 
 

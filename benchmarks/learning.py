@@ -55,6 +55,11 @@ ABLATIONS = {
 }
 SUITES: dict[str, list[Row]] = {
     "recipe": [*map(Row, ROBOTS), *(Row(x, 5) for x in (*SMALL, CAR))],
+    "long": [
+        Row("gymnax:SpaceInvaders-MinAtar --steps 1e7"),
+        Row("gymnax:Breakout-MinAtar --steps 1e7"),
+        *(Row(x.replace("1e6", "5e6")) for x in ROBOTS if "Hopper" not in x),
+    ],
     "textbook": [Row(f"{x} --preset cleanrl") for x in (*ROBOTS, *SMALL)],
     "ablation": [
         Row(f"{task} {flags}".strip(), 2)
@@ -106,7 +111,7 @@ SUITES: dict[str, list[Row]] = {
     ],
 }
 # The recipe was chosen on seeds below 15 and from 100.
-FIRST_SEED = {"recipe": 20, "textbook": 10, "agents": 20, "ablation": 100}
+FIRST_SEED = {"recipe": 20, "long": 20, "textbook": 10, "agents": 20, "ablation": 100}
 
 
 def last_episodes(run: curves.Run) -> float:

@@ -48,7 +48,7 @@ ON_ACCELERATOR = {
     "16 × 128, textbook": ALONE._replace(envs=16, length=128, normalize=True),
     "16 × 128, the recipe": ALONE._replace(envs=16, length=128, network="recipe"),
     "1,024 × 32, textbook": ALONE._replace(normalize=True),
-    "1,024 × 32, the recipe": ALONE._replace(network="recipe"),
+    "1,024 × 8, the recipe for 10M steps": Work(1024, 8, 1221, network="recipe", has_peer=False),
 }
 
 
