@@ -206,12 +206,36 @@ def test_it_solves_cartpole():
     assert score(trainer, state) > 300
 
 
-def test_the_sizes_follow_the_budget_and_the_number_of_environments():
+def sizes(env, steps, **options):
+    trainer, ppo, count = rljax.recipe(env, steps, **options)
+    depth = count * trainer.rollout_length, count * ppo.num_epochs * ppo.num_minibatches
+    return trainer.num_envs, trainer.rollout_length, trainer._runner.setup.stagger, *depth
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "envpool:Ant-v4"])
+def test_a_large_budget_is_spent_on_width(name):
+    if name.startswith("envpool"):
+        pytest.importorskip("envpool")
+    env = rljax.envs.make(name)
+    assert sizes(env, 1e6)[:3] == (16, 128, False)
+    for steps, in_a_row, gradient_steps in (1e7, 20_000, 20_000), (1e8, 30_000, 40_000):
+        _, _, stagger, *depth = sizes(env, steps)
+        assert stagger and depth[0] <= in_a_row and depth[1] <= gradient_steps
+
+
+def test_the_width_is_limited_by_bytes_by_python_and_by_a_memory():
+    copies, length, *_ = sizes(showing((84, 84, 4)), 1e10)
+    assert copies >= 1024 and copies * length * 84 * 84 * 4 <= 2**32
+    assert sizes(rljax.envs.make("gymnasium:CartPole-v1"), 1e8)[:3] == (64, 128, False)
+    assert sizes(Clock(), 1e7, network="gru")[:2] == (1024, 32)
+    assert sizes(Clock(), 1e7, mesh=mesh_of(3))[:2] == (1026, 8)
+
+
+def test_the_other_sizes_follow_the_number_of_environments():
     env = rljax.envs.make("CartPole-v1")
-    for steps, num_envs, length in [(1e6, 16, 128), (1e7, 1024, 32), (1e8, 1024, 128)]:
+    for steps, num_envs, length, count in (1e6, 16, 128, 8), (1e7, 4096, 8, 16), (1e8, 1024, 64, 8):
         _, ppo, num_iterations = rljax.recipe(env, steps, num_envs=num_envs)
-        assert num_iterations == steps // (num_envs * length)
-        assert ppo.num_minibatches == (8 if num_envs == 16 else 32)
+        assert (num_iterations, ppo.num_minibatches) == (steps // (num_envs * length), count)
         rates = [float(ppo.learning_rate(i)) for i in (0, 64, num_iterations)]
         assert rates[0] < 0.1 * rates[1] and rates[2] == pytest.approx(0.1 * rates[1])
 

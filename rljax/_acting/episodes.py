@@ -9,7 +9,7 @@ from rljax._acting.agents import Agents
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.conventions import ArrayLike
-from rljax._core.records import PyTree, Record
+from rljax._core.records import PyTree, Record, traced_fields
 from rljax._core.scan import reverse_scan
 from rljax._core.trees import AxisName, is_float, select, sum_over_devices
 from rljax.envs._protocol import TimeStep
@@ -27,11 +27,13 @@ class Position(Record):
         env_state: Leaves `[B, ...]`; `None` for a simulator on the host.
         obs: What the agents act on next, as the environment gave it. Leaves are `[B, ...]`.
         carry: A recurrent network's memory, with a row for each agent; otherwise `None`.
+        until_cut: `[B]`, as `stagger.py` counts it; `None` without `stagger`.
     """
 
     env_state: PyTree
     obs: PyTree
     carry: PyTree
+    until_cut: ArrayLike = None
 
 
 class Rollout(Record):
@@ -44,12 +46,14 @@ class Rollout(Record):
         end_value: `[T, B]`, the successor's value. It is right at each episode's end and in the
             last row; elsewhere the next step's value serves. `None` if it is yet to be found.
         restarted: `[B]`, true if the episodes under way were dropped first; or `None`.
+        cut: `[T, B]`, true where `stagger` truncated an episode; or `None`.
     """
 
     steps: Trajectory
     end: Position
     end_value: ArrayLike
     restarted: ArrayLike = None
+    cut: ArrayLike = None
 
 
 class Actors(Position):
@@ -69,7 +73,7 @@ class Actors(Position):
 
     @property
     def position(self) -> Position:
-        return Position(env_state=self.env_state, obs=self.obs, carry=self.carry)
+        return Position(**{name: getattr(self, name) for name in traced_fields(Position)})
 
 
 def first_actors(start: Position, example: TimeStep, num_rows: int) -> Actors:
@@ -176,6 +180,7 @@ def tally(
     )
     per_step = episode_metrics(returns, lengths, info, dict(zip(names, info_sums, strict=True)))
     is_whole = agents.any(ended) & ~agents.any(~jnp.isfinite(returns))
+    is_whole = is_whole if rollout.cut is None else is_whole & ~rollout.cut
     metrics = _means(per_step, is_whole, agents.any(live), previous, agents, axis_name)
     return actors, metrics, lengths - live.astype(jnp.int32)
 

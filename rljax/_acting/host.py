@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rljax._acting import stagger
 from rljax._acting.agents import Agents
 from rljax._acting.episodes import Position, Rollout, or_zero
 from rljax._acting.joined import Shapes, join, separate, shapes_to_join
@@ -69,12 +70,22 @@ class Simulation:
         act, step = self._actor(_with_noise, weights, noise), self._simulator.step
         end_value = None if keep_next_obs else np.zeros((length, len(restarted)), np.float32)
         lost, is_blind = np.zeros((length, len(restarted)), bool), not _is_finite(obs)
+        until_cut, cut = start.until_cut, None if start.until_cut is None else np.zeros_like(lost)
+        if until_cut is not None:
+            shares = np.random.default_rng(_seed(key)).random(len(restarted))
         for i, t in enumerate(self._times(length, key.sharding if key.committed else None)):
             # An action that is not finite could keep the simulator from recovering.
             sample, action, carry = act(t, _zeroed(obs) if is_blind else obs, carry, ended)
             result, next_obs, live = step(action)
             if is_suspect := is_blind or not _is_finite((result.reward, result.obs)):
                 result, next_obs, lost[i] = self._recover(obs, sample, result, next_obs, live)
+            if cut is not None and until_cut.any():
+                is_over = result.terminated | result.truncated
+                after, due = stagger.advance(until_cut, is_over, shares, np)
+                until_cut, cut[i] = np.where(live, after, until_cut), due & live
+                if cut[i].any():
+                    result = result.replace(truncated=result.truncated | cut[i])
+                    next_obs = self._simulator.restart(cut[i], next_obs)
             is_blind = (is_suspect or next_obs is not result.obs) and not _is_finite(next_obs)
             fields = vars(result)
             if end_value is not None:
@@ -95,9 +106,10 @@ class Simulation:
         steps = steps.replace(info=stack_by_name(infos, np.nan) or None, _lost=lost)
         return Rollout(
             steps=steps.replace(mask=live, initial_carry=start.carry),
-            end=Position(env_state=None, obs=obs, carry=carry),
+            end=Position(env_state=None, obs=obs, carry=carry, until_cut=until_cut),
             end_value=end_value,
             restarted=restarted,
+            cut=cut,
         )
 
     def evaluate(self, key: jax.Array, match: Match) -> Metrics:
@@ -160,6 +172,8 @@ class Simulation:
         if restarts:
             carry = jax.device_get(repeat(self.policy.model.first_carry(), size))
             start = start.replace(obs=self._simulator.reset(_seed(key)), carry=carry)
+            if start.until_cut is not None:
+                start = start.replace(until_cut=np.full(size, stagger.FIRST_STEP, np.int32))
         return jax.device_get(start), np.full(size, restarts)
 
     def _play(

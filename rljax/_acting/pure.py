@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from rljax._acting import stagger
 from rljax._acting.episodes import LARGE_STEP_BYTES, Position, Rollout
 from rljax._acting.on_demand import on_demand
 from rljax._acting.policy import Policy, Weights
@@ -62,17 +63,22 @@ class Row(NamedTuple):
     step: Trajectory
     carry_after: PyTree
     end_value: jax.Array | None
+    cut: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Actor:
-    """One rollout. `first` is the network's first output, of which only shapes count."""
+    """One rollout. `first` is the network's first output, of which only shapes count.
+
+    `shares`, `[B]`, say where `stagger` would cut each copy's next episode.
+    """
 
     task: Task
     policy: Policy
     weights: Weights
     first: Output
     plan: Plan
+    shares: jax.Array | None
 
     def draw(self, key: jax.Array, length: int, num_envs: int) -> Draws:
         keys = jax.random.split(key, length * (1 + 2 * num_envs))
@@ -95,19 +101,23 @@ class Actor:
         step = agents.transition(obs, sample, result)
         step = step.replace(distribution=out.distribution)
         ended = result.terminated | result.truncated | agents.any(is_broken(step))
+        until_cut = cut = None
+        if now.until_cut is not None:
+            until_cut, cut = stagger.advance(now.until_cut, ended, self.shares)
+            step, ended = step.replace(truncated=step.truncated | agents.spread(cut)), ended | cut
         env_state, next_obs = self._reset(draws.resets, ended, (env_state, result.obs))
         ended = agents.spread(ended)
         next_carry = self.policy.model.reset_carry(carry, ended)
-        after = Position(env_state=env_state, obs=next_obs, carry=next_carry)
+        after = Position(env_state=env_state, obs=next_obs, carry=next_carry, until_cut=until_cut)
 
         if carry is not None or is_large:
             step = step.replace(value=out.value)
         if not is_large:
-            return after, Row(step, carry, None)
+            return after, Row(step, carry, None, cut)
         # Now no distribution, successor or carry is needed later, and so XLA stores none.
         step = self._with_lost(step).replace(log_prob=out.distribution.log_prob(sample))
         end_value = self._values(ended | draws.is_last, step.next_obs, carry, plain_up_to=math.inf)
-        return after, Row(step, None, end_value)
+        return after, Row(step, None, end_value, cut)
 
     def finish(self, rows: Row, draws: Draws) -> tuple[Trajectory, jax.Array | None]:
         """What is cheaper in one large batch than step by step. Returns the `end_value` too."""
@@ -164,7 +174,11 @@ def rollout(
         draws_resets=survey.reset_work <= CHEAP_RESET,
         waits_for_resets=survey.reset_work > COSTLY_RESET * survey.step_work,
     )
-    actor = Actor(task, policy, weights, first, plan)
+    shares = None
+    if start.until_cut is not None:
+        key, for_shares = jax.random.split(key)
+        shares = jax.random.uniform(for_shares, (num_envs,))
+    actor = Actor(task, policy, weights, first, plan, shares)
     draws = actor.draw(key, length, num_envs)
     if plan.draws_resets and survey.step_work <= CHEAP_STEP and not is_large:
         # On an accelerator, a cheap step costs only its number of kernels.
@@ -174,4 +188,5 @@ def rollout(
     else:
         end, rows = jax.lax.scan(actor.step, start, draws)
     steps, end_value = actor.finish(rows, draws)
-    return Rollout(steps=steps.replace(initial_carry=start.carry), end=end, end_value=end_value)
+    steps = steps.replace(initial_carry=start.carry)
+    return Rollout(steps=steps, end=end, end_value=end_value, cut=rows.cut)

@@ -98,12 +98,12 @@ class Optimizer:
             if isinstance(optimizer, Elementwise):
                 updates, opt_state = optimizer.update(grads, opt_state)
                 return optax.apply_updates(params, updates), opt_state
-            grads, params = self.unpack(grads), self.unpack(params)
-            opt_state = self._renewed(opt_state, rate, params)
+            grads, tree = self.unpack(grads), self.unpack(params)
+            opt_state = self._renewed(opt_state, rate, tree)
             updates, opt_state = optax.with_extra_args_support(optimizer).update(
-                grads, opt_state, params, grad=grads, **extras
+                grads, opt_state, tree, grad=grads, **extras
             )
-            return self.pack(optax.apply_updates(params, updates)), opt_state
+            return optax.apply_updates(params, self.pack(updates)), opt_state
 
     def _build(self, rate: Real) -> optax.GradientTransformation:
         return hook(current_algorithm(self._state), "make_optimizer")(rate)

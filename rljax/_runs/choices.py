@@ -6,7 +6,7 @@ docs/recipe.md gives each choice's measured worth.
 import dataclasses
 import inspect
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -17,6 +17,33 @@ from rljax._runs.traits import PIXELS, Traits
 from rljax.envs._adapters.host.observations import channels_last
 
 STEPS = 1_000_000
+
+
+class Sizes(NamedTuple):
+    num_envs: int
+    rollout_length: int
+    num_minibatches: int
+
+    @property
+    def batch(self) -> int:
+        return self.num_envs * self.rollout_length
+
+
+# By the least budget that gets them. A device's time goes with the steps that it takes in a row.
+SIZES = {
+    0: Sizes(16, 128, 8),
+    2e6: Sizes(64, 32, 8),
+    5e6: Sizes(512, 16, 8),
+    1e7: Sizes(1024, 8, 8),
+    3e7: Sizes(2048, 16, 8),
+    1e8: Sizes(4096, 16, 8),
+    1e9: Sizes(16_384, 16, 16),
+    1e10: Sizes(32_768, 32, 32),
+}
+# Up to this many copies take rollouts long enough to need no staggering.
+FEW_COPIES = 64
+# The most that a rollout's observations take, and the most that the copies' states do.
+MAX_BYTES = 2**32
 
 
 def complete(task: Traits, given: Settings) -> Settings:
@@ -70,14 +97,18 @@ def _choose(task: Traits, given: Settings) -> Settings:
         settings.update(values | settings)
 
     devices = settings["devices"]
-    default(steps=STEPS, num_envs=math.ceil(16 / devices) * devices)
-    # A batch of 2,048 steps, or a thousandth of a larger budget.
-    length = max(2048, settings["steps"] / 1000) / settings["num_envs"]
-    default(rollout_length=_power_of_two(length, 32, 128))
-    batch = objects.batch_size(settings)
-
+    default(steps=STEPS)
     if "network" not in settings:
         settings["network"] = _network_for(task)
+    is_recurrent = "carry_size" in schema.options_of(settings["network"])
+    sizes = _sizes(task, settings["steps"])
+    default(num_envs=math.ceil(sizes.num_envs / devices) * devices)
+    # A memory learns only from what one rollout holds.
+    shortest = 32 if is_recurrent else min(sizes.rollout_length, 32)
+    default(rollout_length=_power_of_two(sizes.batch / settings["num_envs"], shortest, 128))
+    default(stagger=task.can_stagger and settings["num_envs"] > FEW_COPIES)
+    batch = objects.batch_size(settings)
+
     numbers = task.numbers(settings.get("unit_free", True))
     are_pixels = all(x.dtype == jnp.uint8 and x in task.pictures for x in numbers)
     default(normalize_obs=not are_pixels, normalize_rewards=True)
@@ -103,9 +134,10 @@ def _choose(task: Traits, given: Settings) -> Settings:
         default(warmup_steps=warmup * batch, horizon_growth=growth)
     # Each device gives every minibatch a sample, which for a recurrent network is a whole sequence.
     samples = max(settings["num_envs"] // devices, 1)
-    if "carry_size" not in schema.options_of(settings["network"]):
+    if not is_recurrent:
         samples *= settings["rollout_length"]
-    default(num_minibatches=_power_of_two(math.sqrt(batch / 32), 4, min(samples, 32)))
+    count = sizes.num_minibatches * math.sqrt(batch / sizes.batch)
+    default(num_minibatches=_power_of_two(count, 4, min(samples, 32)))
     if task.num_reals > 1 and settings["network"] == "mlp":
         default(hidden_sizes=[128, 128])
     if settings.get("hidden_sizes") != [] or settings["network"] == "cnn":
@@ -114,6 +146,16 @@ def _choose(task: Traits, given: Settings) -> Settings:
         # σ is 1 for one number and 0.5 for six: the noise of many adds up.
         default(initial_log_scale=round(-0.39 * math.log(task.num_reals), 2) + 0.0)
     return settings
+
+
+def _sizes(task: Traits, steps: int) -> Sizes:
+    """The largest that the budget allows and that fit, with fewer copies if it cannot have more."""
+    fitting = [x for x in SIZES.values() if x.batch * task.obs_bytes <= MAX_BYTES]
+    sizes = [x for least, x in SIZES.items() if least == 0 or (least <= steps and x in fitting)][-1]
+    most = min(task.max_copies, max(MAX_BYTES // max(task.state_bytes, 1), SIZES[0].num_envs))
+    if sizes.num_envs <= most:
+        return sizes
+    return sizes._replace(num_envs=most, rollout_length=sizes.batch // most)
 
 
 def _network_for(task: Traits) -> str:

@@ -22,7 +22,7 @@ from rljax.envs._protocol import Env, HostEnv
 
 OF_TRAINER = (
     *("num_envs", "rollout_length", "normalize_obs", "normalize_rewards", "reward_clip"),
-    "unit_free",
+    *("unit_free", "stagger"),
 )
 # A field that the run adapts, by the setting that makes it do so.
 _ADAPTED_UNDER = {"kl_coef": "kl_coef_target", "learning_rate": "desired_kl"}

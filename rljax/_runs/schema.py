@@ -122,6 +122,9 @@ RUN = {
     "seed": count("The default is 0.", low=0, high=2**32 - 1, default=0),
     "num_envs": count("Copies of the environment that step together."),
     "rollout_length": count("Steps of each copy between updates."),
+    "stagger": Setting(
+        bool, "Put the copies at different points of their episodes.", default=False
+    ),
     "normalize_obs": Setting(bool, "Standardise observations by running statistics."),
     "normalize_rewards": Setting(bool, "Scale rewards by the running deviation of the return."),
     "reward_clip": Setting(float, "A limit on the scaled rewards.", optional=True, low=0),

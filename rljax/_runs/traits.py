@@ -1,5 +1,6 @@
 """What the recipe knows of a task: its spaces, shapes and behaviour, never its name."""
 
+import sys
 from typing import NamedTuple
 
 import jax
@@ -10,9 +11,9 @@ from rljax._acting.policy import random_action
 from rljax._acting.task import Task, survey
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box
-from rljax._core.trees import named_entries
+from rljax._core.trees import named_entries, size_in_bytes
 from rljax._networks.contract import split_action_mask
-from rljax.envs._protocol import Env, HostEnv
+from rljax.envs._protocol import Env, HostEnv, can_stagger
 
 # A picture has at least this many pixels a side; a board or a table has fewer cells.
 PIXELS = 32
@@ -20,6 +21,8 @@ PIXELS = 32
 PRIVILEGED = ("privileged_state", "world_state")
 # The most random moves for which a task of several agents is watched.
 MAX_MOVES = 1000
+# For a simulator on the host that steps its copies natively, and one that does it in Python.
+MAX_NATIVE_COPIES, MAX_PYTHON_COPIES = 4096, 64
 
 
 class Traits(NamedTuple):
@@ -30,12 +33,19 @@ class Traits(NamedTuple):
         num_reals: The real numbers in an action.
         is_game: Whether there are several agents, whose rewards sum to 0.
         time_limit: With several agents, the length of episodes that only a time limit ends.
+        obs_bytes, state_bytes: The size of one copy's observation and of its state.
+        max_copies: The most copies that are worth opening.
+        can_stagger: Whether one copy can be reset alone.
     """
 
     features: PyTree
     num_reals: int
     is_game: bool
     time_limit: int | None
+    obs_bytes: int
+    state_bytes: int
+    max_copies: int
+    can_stagger: bool
 
     def numbers(self, unit_free: bool) -> list[jax.ShapeDtypeStruct]:
         """The entries that `normalize_obs` would standardise."""
@@ -57,17 +67,20 @@ def traits_of(env: Env | HostEnv) -> Traits:
     boxes = [part for part in jax.tree.leaves(env.action_space) if isinstance(part, Box)]
     num_reals, agents = sum(box.low.size for box in boxes), Agents()
     if isinstance(env, HostEnv):
-        obs = jax.eval_shape(lambda: env.example.obs)
+        state, obs = None, jax.eval_shape(lambda: env.example.obs)
+        max_copies = MAX_NATIVE_COPIES if env.is_batched else MAX_PYTHON_COPIES
     else:
-        obs = jax.eval_shape(lambda: Task(env, agents).reset(jax.random.key(0))[1])
+        state, obs = jax.eval_shape(lambda: Task(env, agents).reset(jax.random.key(0)))
+        max_copies = sys.maxsize
         # Tracing a simulator's step takes seconds, and a lone vector has no axis of agents.
         entries = jax.tree.leaves(obs)
         if len({x.shape[:1] for x in entries}) == 1 and (len(entries) > 1 or entries[0].ndim > 1):
             agents = Agents(survey(env).shapes[1].reward.shape)
     rank = len(agents.shape)
     own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), obs)
-    seen = _watch(Task(env, agents)) if agents.count > 1 else (False, None)  # type: ignore[arg-type]
-    return Traits(split_action_mask(own)[0], num_reals, *seen)
+    is_game, limit = _watch(Task(env, agents)) if agents.count > 1 else (False, None)  # type: ignore[arg-type]
+    limits = size_in_bytes(obs), size_in_bytes(state), max_copies, can_stagger(env)
+    return Traits(split_action_mask(own)[0], num_reals, is_game, limit, *limits)
 
 
 def _watch(task: Task) -> tuple[bool, int | None]:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from rljax._algorithms.optimizers import MOMENTUM
 from rljax._core.distributions import Joint
 from rljax._core.records import PyTree
 from rljax._core.trees import is_key
@@ -116,6 +117,8 @@ MIGRATIONS: tuple[Change, ...] = (
     NewSetting(4, "max_steps", 100_000),
     NewLeaf(4, "reach", 0),
     NewMetric(4, "lost_steps"),
+    NewSetting(4, "stagger", False),
+    NewLeaf(4, "actors/until_cut", -1),
 )
 VERSION = max(change.version for change in MIGRATIONS)
 # What a file of any version means by lacking these. Versions 1 and 2, and bounds of ±1, have none.
@@ -165,14 +168,14 @@ def upgrade_leaves(
     stored: Mapping[str, Stored], version: int, wanted: Mapping[str, Any], like: PyTree
 ) -> dict[str, Stored]:
     """The leaves of a file of `version`, as this version would have written the `wanted` ones."""
-    upgraded = dict(stored)
+    upgraded = _regroup_moments(stored, wanted) if version < 4 else dict(stored)
     for name, leaf in wanted.items():
-        if name not in stored:
+        if name not in upgraded:
             is_count = getattr(leaf, "dtype", None) == np.int32
             if (value := _new_leaf(name, is_count, version, stored)) is not None:
                 upgraded[name] = leaves.filled(name, leaf, value)
             continue
-        is_raw = is_key(leaf) and stored[name].kind == "uint32"
+        is_raw = is_key(leaf) and upgraded[name].kind == "uint32"
         if is_raw and any(_ends_with(name, key.name) for key in _since(version, TypedKey)):
             upgraded[name] = Stored(str(leaf.dtype), stored[name].read)
     return _stack_joints(upgraded, like) if version == 1 else upgraded
@@ -193,6 +196,39 @@ def _new_leaf(name: str, is_count: bool, version: int, stored: Collection[str]) 
         if is_beside and is_new_metric(name.removeprefix(prefix), version):
             return 0 if _ends_with(prefix, "episodes/") or is_count else math.nan
     return None
+
+
+def _regroup_moments(stored: Mapping[str, Stored], wanted: Collection[str]) -> dict[str, Stored]:
+    """Until version 4, `muon` gave Adam the matrices of under 16 columns, heads or not.
+
+    Adam keeps the gradient's mean and mean square, and Muon only a decaying sum.
+    """
+
+    def as_sum(mean: Stored) -> np.ndarray:
+        return mean.read() / (1 - MOMENTUM)
+
+    def as_mean(total: Stored) -> np.ndarray:
+        return total.read() * (1 - MOMENTUM)
+
+    def as_square(total: Stored) -> np.ndarray:
+        # That of the noise which would add up to such a sum.
+        squares = total.read() ** 2 * (1 - MOMENTUM**2)
+        return np.zeros_like(squares) + squares.mean((-2, -1), keepdims=True)
+
+    stored, of_muon = dict(stored), "inner_states/muon/inner_state/0/trace"
+    for total in [name for name in {*stored, *wanted} if of_muon in name]:
+        mean, square = (
+            total.replace(of_muon, f"inner_states/adam/inner_state/{x}") for x in ("mu", "nu")
+        )
+        if total in wanted and mean in stored and square in stored:
+            del stored[square]
+            old = stored.pop(mean)
+            stored[total] = Stored(old.kind, partial(as_sum, old))
+        elif total in stored and mean in wanted:
+            old = stored.pop(total)
+            stored[mean] = Stored(old.kind, partial(as_mean, old))
+            stored[square] = Stored(old.kind, partial(as_square, old))
+    return stored
 
 
 def _stack_joints(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rljax._acting import normalizers
+from rljax._acting import normalizers, stagger
 from rljax._acting.agents import Agents
 from rljax._acting.episodes import (
     Actors,
@@ -41,7 +41,9 @@ from rljax.envs._wrapper import codes_of
 
 STATE = roles_of(TrainState)
 WEIGHTS = label_fields(Weights, Role.WHOLE, params=Role.PARAMS)
-ROLLOUT = label_fields(Rollout, Role.ROWS, steps=TRAJECTORY, end_value=Role.COLUMNS)
+ROLLOUT = label_fields(
+    Rollout, Role.ROWS, steps=TRAJECTORY, end_value=Role.COLUMNS, cut=Role.COLUMNS
+)
 
 
 class Keys(NamedTuple):
@@ -63,6 +65,7 @@ class Setup:
     reward_clip: float | None
     overlap: bool
     unit_free: bool
+    stagger: bool
 
 
 class Runner(abc.ABC):
@@ -168,7 +171,8 @@ class Runner(abc.ABC):
             env_state, obs = jax.vmap(self.reset, (0, None))(keys, env_params)
             num_rows = len(keys) * self.agents.count
             carry = repeat(self.updater.model.first_carry(), num_rows)
-            position = Position(env_state=env_state, obs=obs, carry=carry)
+            until_cut = jnp.full(len(keys), stagger.FIRST_STEP, "int32") if setup.stagger else None
+            position = Position(env_state=env_state, obs=obs, carry=carry, until_cut=until_cut)
             return first_actors(position, example, num_rows)
 
         roles = [Role.ROWS, Role.WHOLE], Role.ROWS

@@ -28,7 +28,7 @@ from rljax._training.host import HostRunner
 from rljax._training.iteration import STATE, WEIGHTS, Runner, Setup
 from rljax._training.pure import PureRunner
 from rljax._training.state import TrainState, as_env_params, weights_of
-from rljax.envs._protocol import Env, HostEnv
+from rljax.envs._protocol import Env, HostEnv, can_stagger
 
 # A `TrainState`, or anything else with its `.params` and `.obs_stats`.
 HasWeights = Any
@@ -53,6 +53,8 @@ class Trainer:
             The policy that acts is then exactly one update old.
         unit_free: With `False`, `init` makes a state that scales as CleanRL does: a Gaussian in the
             task's own units, and normalisers with an ε of 1e-8 that leave integers alone.
+        stagger: Put the copies at different points of their episodes, which short rollouts need.
+            Each one's second episode is truncated at a random step, and is in no metric.
 
     Example:
         >>> import jax, rljax
@@ -79,6 +81,7 @@ class Trainer:
         batch_axes: Axes = None,
         overlap: bool = False,
         unit_free: bool = True,
+        stagger: bool = False,
     ) -> None:
         if not hasattr(env, "action_space"):
             raise TypeError(f"env must be an rljax.Env, such as rljax.envs.make gives, got {env!r}")
@@ -89,6 +92,7 @@ class Trainer:
         check_choice("normalize_rewards", normalize_rewards, (False, True))
         check_choice("overlap", overlap, (False, True))
         check_choice("unit_free", unit_free, (False, True))
+        check_choice("stagger", stagger, (False, True))
         check_range("reward_clip", reward_clip, 0)
         refuse_zero("reward_clip", reward_clip, "would make every reward 0")
         if reward_clip is not None and not normalize_rewards:
@@ -105,10 +109,16 @@ class Trainer:
             reward_clip,
             overlap,
             unit_free,
+            stagger,
         )
         is_host = isinstance(env, HostEnv)
         if overlap and not is_host:
             raise ValueError("overlap is for a host environment, but env is pure JAX")
+        if stagger and not can_stagger(env):
+            raise ValueError(
+                "stagger resets one copy at a time, which this simulator cannot do. Give it "
+                "without a vector wrapper, or pass stagger=False"
+            )
         kind: type[Runner] = HostRunner if is_host else PureRunner
         self._runner = kind(env, setup, updater)
         self._placement = updater.placement
@@ -334,6 +344,7 @@ class Trainer:
         for name, ours, theirs in [
             ("normalize_obs", self._has_obs_stats, state.obs_stats is not None),
             ("normalize_rewards", setup.normalize_rewards, state.reward_stats is not None),
+            ("stagger", setup.stagger, state.actors.until_cut is not None),
         ]:
             if ours != theirs:
                 raise ValueError(f"state was made with {name}={theirs}, but the trainer has {ours}")

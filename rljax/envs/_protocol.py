@@ -96,6 +96,10 @@ class HostEnv(abc.ABC):
     action_space: PyTree
     # One step with the shapes and dtypes of all, and no batch axis. `info` may gain names.
     example: TimeStep
+    # Whether its simulators can `restart` some copies alone.
+    can_restart = False
+    # Whether it steps its copies natively, so that a thousand cost little more than their steps.
+    is_batched = False
 
     @property
     def samples(self) -> PyTree:
@@ -113,3 +117,7 @@ class HostEnv(abc.ABC):
     def convert(self, obs: PyTree) -> PyTree:
         """One observation, the simulator's own or one converted already, like `example.obs`."""
         return obs
+
+
+def can_stagger(env: Env | HostEnv) -> bool:
+    return not isinstance(env, HostEnv) or env.can_restart

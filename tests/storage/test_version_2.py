@@ -36,6 +36,15 @@ def assert_whole(state, path, run_axes=0):
         if name in leaves and leaves[name].shape == tensor.shape:
             np.testing.assert_array_equal(leaves[name], tensor, err_msg=name)
             continue
+        if "inner_states/" in name:
+            # A matrix has moved between Adam, which keeps a mean, and Muon, which keeps a sum.
+            mean, total = "adam/inner_state/mu", "muon/inner_state/0/trace"
+            if total in name:
+                np.testing.assert_allclose(leaves[name.replace(total, mean)], tensor / 20, 1e-6)
+                assert leaves[name.replace(total, "adam/inner_state/nu")].min() > 0
+            elif mean in name:
+                np.testing.assert_allclose(leaves[name.replace(mean, total)], tensor * 20, 1e-6)
+            continue
         alike = [x for x in leaves.values() if x.shape[:run_axes] == tensor.shape[:run_axes]]
         everything, tensor = np.concatenate([rows(x) for x in alike], -1), rows(tensor)
         starts = range(everything.shape[-1] - tensor.shape[-1] + 1)

@@ -58,6 +58,7 @@ class Pool(VectorSimulator):
     """The `Simulator` protocol over one pool."""
 
     ignored = (*VectorSimulator.ignored, "env_id", "players", "elapsed_step")
+    is_batched = True
 
     def __init__(self, envs: Any, format_1: bool = False) -> None:
         if not hasattr(getattr(envs, "unwrapped", None), "all_env_ids"):
@@ -103,10 +104,11 @@ class Pool(VectorSimulator):
         self._score, self._last_score = np.zeros(pool.num_envs), np.full(pool.num_envs, np.nan)
         return self.envs.reset()
 
-    def _start_rows(self, rows: np.ndarray) -> tuple[Any, Info] | None:
+    def can_restart(self) -> bool:
         # A wrapper expects all copies at once.
-        if self.envs is not self.envs.unwrapped:
-            return None
+        return self.envs is self.envs.unwrapped
+
+    def _start_rows(self, rows: np.ndarray) -> tuple[Any, Info]:
         raw, info = self.envs.reset(np.flatnonzero(rows).astype(np.int32))
         self._score[rows] = 0
         places = np.zeros(len(rows), int)

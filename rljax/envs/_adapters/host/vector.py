@@ -39,6 +39,7 @@ class VectorSimulator:
     ignored: tuple[str, ...] = ("action_mask", "final_obs", "final_info")
     # Whether to play a game as one episode, where training cuts it into several.
     whole_games = False
+    is_batched = False
 
     def __init__(self, envs: Any, format_1: bool = False) -> None:
         self.envs, self._format_1, self.mode = envs, format_1, _reset_mode(envs)
@@ -110,9 +111,15 @@ class VectorSimulator:
         return timestep, obs, live
 
     def restart(self, rows: np.ndarray, obs: PyTree) -> PyTree | None:
-        if (started := self._start_rows(rows)) is None:
+        if not self.can_restart():
             return None
-        return _where(rows, self._observe(started[0], self._joined(started[1])), obs)
+        raw, info = self._start_rows(rows)
+        return _where(rows, self._observe(raw, self._joined(info)), obs)
+
+    def can_restart(self) -> bool:
+        # Any other class, or a wrapper, may take the request for a reset of all copies.
+        is_gymnasiums = self.envs is self.envs.unwrapped and hasattr(self.envs, "env_fns")
+        return self.mode == "Disabled" or is_gymnasiums
 
     def close(self) -> None:
         self.envs.close()
@@ -143,11 +150,7 @@ class VectorSimulator:
     def _start(self, seed: int) -> tuple[Any, Info]:
         return self.envs.reset(seed=seed)
 
-    def _start_rows(self, rows: np.ndarray) -> tuple[Any, Info] | None:
-        # Any other class, or a wrapper, may take the request for a reset of all copies.
-        is_gymnasiums = self.envs is self.envs.unwrapped and hasattr(self.envs, "env_fns")
-        if self.mode != "Disabled" and not is_gymnasiums:
-            return None
+    def _start_rows(self, rows: np.ndarray) -> tuple[Any, Info]:
         return self.envs.reset(options={"reset_mask": rows.copy()})
 
     def _advance(self, action: Any) -> tuple[Any, ...]:
@@ -214,6 +217,7 @@ class VectorEnv(HostEnv, HasCodes):
         self._factory, self._simulator, self._discover = factory, simulator, info_names is None
         with closing(self._launch(1)) as trial:
             self._built_with = trial.options()
+            self.can_restart, self.is_batched = trial.can_restart(), trial.is_batched
             obs = trial.reset(0)
             names, self._samples = _try_out(trial, obs) if info_names is None else (info_names, obs)
         self.action_space = trial.action_space
