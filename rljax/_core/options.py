@@ -35,7 +35,7 @@ def describe(name: str, x: Any, *, is_pure: bool = True) -> dict[str, Any]:
             return {name: plain}
         # Not every library's configuration is a `Mapping`.
         if hasattr(type(x), "keys") and hasattr(type(x), "items"):
-            parts = dict(x.items())
+            parts: Mapping[Any, Any] = dict(x.items())
             own = _plain(", ".join(sorted(map(str, parts))))
         elif isinstance(x, list | tuple):
             own, parts = f"{len(x)} items", dict(enumerate(x))
