@@ -1,5 +1,6 @@
 """The optimisers that rljax brings: Adam and Muon, from Optax's parts."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import optax
 
 from rljax._core.records import PyTree
-from rljax._networks.layers import Head
+from rljax._core.trees import name_of
 
 MOMENTUM = 0.95
 # A matrix is small if its short side squared, times its long side, is at most this.
@@ -36,8 +37,8 @@ def muon(learning_rate: Any) -> optax.GradientTransformation:
         −learning_rate · 0.2 √max(m, n) · U Vᵀ · min(1, 20 ‖G‖ / ‖M‖)
 
     which has the size of Adam's (Liu et al., 2025), so that one rate serves both. The last factor
-    is 1 unless the gradient has died away and left only its momentum. The last layers of a
-    built-in network are left to Adam, with which they learn sooner.
+    is 1 unless the gradient has died away and left only its momentum. A built-in network's last
+    layers, `head/kernel` and `heads/<i>/kernel`, are left to Adam, with which they learn sooner.
 
     Example:
         >>> import jax.numpy as jnp, rljax
@@ -60,14 +61,14 @@ def muon(learning_rate: Any) -> optax.GradientTransformation:
         "muon": optax.chain(optax.GradientTransformation(momentum.init, update)),
         "adam": optax.scale_by_adam(eps_root=1e-30, nesterov=True),
     }
-    labels = partial(jax.tree.map, _label, is_leaf=lambda x: isinstance(x, Head))
+    labels = partial(jax.tree.map_with_path, _label)
     return optax.chain(optax.partition(parts, labels), optax.scale_by_learning_rate(learning_rate))
 
 
-def _label(x: PyTree) -> PyTree:
-    if isinstance(x, Head):
-        return jax.tree.map(lambda _: "adam", x)
-    return "muon" if x.ndim > 1 else "adam"
+def _label(path: tuple[Any, ...], x: jax.Array) -> str:
+    # A type of node would mark a head better, but hooks rebuild heads as plain dicts.
+    is_head = re.search(r"(^|/)(head|heads/\d+)/kernel$", name_of(path))
+    return "muon" if x.ndim > 1 and not is_head else "adam"
 
 
 def _wide_matrices(x: jax.Array) -> jax.Array:

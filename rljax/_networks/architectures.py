@@ -18,7 +18,7 @@ from rljax._networks.contract import (
     split_action_mask,
 )
 from rljax._networks.heads import PolicyHead
-from rljax._networks.layers import Head, dense, initialize, layer
+from rljax._networks.layers import dense, initialize, layer
 from rljax._networks.model import Stages, model_of
 from rljax._networks.recurrent import Gru, MinGru, Sequences
 from rljax._networks.torso import Torso
@@ -303,7 +303,7 @@ class _ActorCritic(Stages):
             plan[side], widths[side] = self.torso.plan(self._seen_by(side, obs))
         plan.setdefault("actor", {}).update(self.head.plan(widths[sides[0]]))
         if self.critic:
-            plan.setdefault("critic", {})["head"] = Head(layer(widths[sides[-1]], 1, gain=1.0))
+            plan.setdefault("critic", {})["head"] = layer(widths[sides[-1]], 1, gain=1.0)
         return initialize(key, plan)
 
     def __call__(self, params: PyTree, obs: PyTree, carry: PyTree = None) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from rljax._core.distributions.joint import joint_of_groups
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, Discrete, check_space
 from rljax._core.stacks import group_equal, stack
-from rljax._networks.layers import Head, Layer, dense, layer
+from rljax._networks.layers import Layer, dense, layer
 from rljax._networks.units import ActionUnits
 
 # A state-dependent log σ is held here, so that the policy neither collapses nor overflows.
@@ -58,7 +58,7 @@ class PolicyHead:
 
     def plan(self, width: int) -> dict[str, PyTree]:
         parts = jax.tree.leaves(self.space)
-        plan: PyTree = {"heads": [Head(self._plan(part, width)) for part in parts]}
+        plan: PyTree = {"heads": [self._plan(part, width) for part in parts]}
         boxes = [part for part in parts if isinstance(part, Box)]
         if boxes and self.continuous == "normal" and (units := ActionUnits.of(boxes)):
             plan["action_units"] = units

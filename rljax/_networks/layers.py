@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +14,6 @@ Layer = dict[str, jax.Array]
 
 # Up to this many rows² × columns, a matrix is small enough for a loop over its rows.
 GRAM_SCHMIDT_WORK = 2**20
-
-
-class Head(dict[str, Any]):
-    """A layer that gives a policy or a value, marked so that `muon` can leave it to Adam."""
-
-
-jax.tree_util.register_pytree_with_keys(
-    Head,
-    lambda head: ([(jax.tree_util.DictKey(k), head[k]) for k in sorted(head)], tuple(sorted(head))),
-    lambda names, leaves: Head(zip(names, leaves, strict=True)),
-)
 
 
 @dataclasses.dataclass(frozen=True)

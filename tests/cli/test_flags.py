@@ -69,6 +69,7 @@ def test_the_cleanrl_preset_is_the_published_set_up(
     monkeypatch.setattr(objects, "Trainer", lambda env, network, **options: options)
     resolved, ppo, options = resolve(f"train {env} --preset cleanrl --steps {100 * envs * length}")
     assert options == dict(
+        stagger=False,
         num_envs=envs,
         rollout_length=length,
         normalize_obs=normalized,

@@ -55,6 +55,7 @@ def test_it_evaluates_as_it_did_and_trains_on(cli, tmp_path, monkeypatch, name):
     assert formats == [True] * 3
 
 
+@pytest.mark.slow
 def test_it_gains_an_info_name_that_it_never_logged(cli, tmp_path, monkeypatch):
     step = CartPoleEnv.step
     monkeypatch.setattr(CartPoleEnv, "step", lambda *args: (*step(*args)[:4], {"cost": 2.0}))

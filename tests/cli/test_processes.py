@@ -114,7 +114,9 @@ def test_a_torn_or_unwritable_cache_does_no_harm(start, tmp_path):
     compute(entry)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM]
+)
 def test_a_signal_saves_and_frees_the_folder(start, refused, assert_resumes, number):
     folder = Path("run")
     process = start(*MODULE, *TRAIN, *ENDLESS, "--checkpoint-seconds", 1e6, "--out", folder)

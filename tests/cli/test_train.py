@@ -207,6 +207,7 @@ def test_an_evaluation_too_large_for_memory_is_refused(refused, finished, monkey
     refused("GiB of memory", "evaluate", finished, "--num-episodes", 1e8)
 
 
+@pytest.mark.slow
 def test_the_command_runs_the_recipe_and_resumes_it(cli, tmp_path, no_pictures):
     sizes = "--num-envs", 4, "--rollout-length", 32, "--eval-episodes", 1
     cli("train", "Pendulum-v1", *sizes, "--steps", 640, "--anneal-steps", 1280, "--out", "run")

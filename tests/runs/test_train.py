@@ -326,7 +326,8 @@ def on_host(pay=1, **options):
     return trainer, trainer.init(KEY, ALGORITHM)
 
 
-@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("overlap", [False, True])
 def test_a_simulator_trains_as_under_run_and_its_error_loses_nothing(monkeypatch, overlap):
     trainer, first = on_host(overlap=overlap)
     result = rljax.train(trainer, first, 4, folder="whole", eval_episodes=2)

@@ -120,7 +120,7 @@ def test_a_bad_grid_is_refused_by_name(message, values):
 @pytest.mark.parametrize(
     ("message", "algorithms", "options"),
     [
-        ("must be a list", PPO, {}),
+        ("must be a list", [], {}),
         ("mixes PPO and VPG", [PPO, rljax.VPG()], {}),
         ("num_epochs is a static field", [PPO, PPO.replace(num_epochs=2)], {}),
         ("chunk_size", [PPO], dict(chunk_size=0)),
