@@ -7,6 +7,7 @@ follow the targets G, and the last layer changes so that every value stays as it
     w' = σ w / σ',  b' = (σ b + μ − μ') / σ'
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -54,6 +55,7 @@ class PopArt(rljax.PPO):
     def loss(self, key: jax.Array, params: Any, apply: Any, batch: Any) -> Any:
         mean, std = params["critic"]["popart"]
 
+        @functools.wraps(apply)  # Keeps `apply.normalize`.
         def normalized(*args: Any, **options: Any) -> Any:
             out = apply(*args, **options)
             return out.replace(value=(out.value - mean) / std)

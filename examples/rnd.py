@@ -23,7 +23,9 @@ def with_rnd(network: Any) -> Any:
     def apply(params: Any, obs: Any, *carry: Any) -> Any:
         out, n = network.apply(params, obs, *carry), 2 + len(carry)
         value = network.apply(params | {"critic": params["rnd_critic"]}, obs, *carry)[1]
-        target, guess = (embed.apply(params[x], jax.tree.leaves(obs))[0].logits for x in names)
+        # As in the paper, the two read standardised inputs within ±5, so use `normalize_obs`.
+        seen = [jnp.clip(x, -5, 5) if x.dtype.kind == "f" else x for x in jax.tree.leaves(obs)]
+        target, guess = (embed.apply(params[x], seen)[0].logits for x in names)
         error = jnp.mean((guess - 100 * target) ** 2)  # Logits start with a gain of 0.01.
         return *out[:n], dict(*out[n:], v_int=value, error=error)
 

@@ -32,7 +32,7 @@ class Agents:
             return tree
         return jax.tree.map(lambda x: split_axis(x, (len(x) // self.count, self.count)), tree)
 
-    def spread(self, tree: PyTree) -> PyTree:
+    def for_each(self, tree: PyTree) -> PyTree:
         """Gives each agent its environment's number: from `[..., B]` to `[..., B × A]`."""
         return jax.tree.map(lambda x: jnp.repeat(x, self.count, -1), tree) if self.shape else tree
 
@@ -51,36 +51,9 @@ class Agents:
             obs=obs,
             action=action,
             reward=self.to_rows(result.reward),
-            terminated=self.spread(result.terminated),
-            truncated=self.spread(result.truncated),
+            terminated=self.for_each(result.terminated),
+            truncated=self.for_each(result.truncated),
             next_obs=self.to_rows(result.obs),
-            info=self.spread(result.info or None),
+            info=self.for_each(result.info or None),
             active=self.active(obs),
         )
-
-    def check(self, step: TimeStep) -> None:
-        """Refuses one environment's step if an array has the wrong axis of agents."""
-        scalars = {"terminated": step.terminated, "truncated": step.truncated}
-        scalars |= {f"info[{name!r}]": x for name, x in (step.info or {}).items()}
-        for name, x in scalars.items():
-            if getattr(x, "shape", None) != ():
-                shape = jax.tree.map(jnp.shape, x)
-                raise ValueError(f"env.step's {name} must be a scalar, got shape {shape}")
-        if step.reward.shape != self.shape:
-            expected = (
-                f"have shape {self.shape}, as the actions do" if self.shape else "be a scalar"
-            )
-            raise ValueError(f"env.step's reward must {expected}, got shape {step.reward.shape}")
-        self.check_obs(step.obs)
-
-    def check_obs(self, obs: PyTree) -> None:
-        """Likewise for one environment's observation, of which only the shapes count."""
-        for path, x in jax.tree.leaves_with_path(obs):
-            if x.shape[: len(self.shape)] != self.shape:
-                raise ValueError(
-                    f"env.step's reward must be a scalar, got shape {self.shape}. Or, with an "
-                    "agent for each reward, every leaf of obs must start with that axis, but "
-                    f"obs{jax.tree_util.keystr(path)} has shape {x.shape}"
-                )
-        if (active := jax.eval_shape(self.active, obs)) is not None and active.shape != self.shape:
-            raise ValueError(f"obs['active'] must have shape {self.shape}, got {active.shape}")

@@ -156,8 +156,9 @@ def tally(
     live = jnp.ones_like(steps.terminated) if steps.mask is None else steps.mask
     ended = (steps.terminated | steps.truncated) & live
 
-    # One recurrence sums them all. A 1 at the start lasts as long as the episode then under way,
-    # whose earlier steps are added as integers: a float32 would stall.
+    # One recurrence sums the rewards, the steps and `info`. A float32 cannot count a long episode,
+    # so its steps in earlier rollouts are added afterwards, as integers. A third sum, which starts
+    # at 1 and is reset with the others, marks the steps that belong to such an episode.
     ones = jnp.ones_like(actors.episode_return)
     starts = [actors.episode_return, zeros, ones, *(actors.info_sum[name] for name in names)]  # type: ignore[index]
     reward = jnp.where(steps._lost, jnp.nan, steps.reward)

@@ -41,7 +41,7 @@ class Simulation:
         # Evaluation reports every name in `info` that has been met.
         self.info_names = set(env.example.info or ())
         # The key and observations of the one state that the simulator agrees with.
-        self._bookmark: list[bytes] | None = None
+        self._fingerprint: list[bytes] | None = None
         self._draw = jax.jit(partial(_draw_noise, policy), static_argnums=4)
         self._values = jax.jit(lambda *arguments: policy.outputs(*arguments)[0].value)
         # An argument that is already on the device is far cheaper to pass than an int.
@@ -98,7 +98,7 @@ class Simulation:
             obs = next_obs
             if carry is not None:
                 ended = result.terminated | result.truncated | ~live | lost[i]
-        self._bookmark = _bookmark(next_key, obs)
+        self._fingerprint = _fingerprint(next_key, obs)
         if carry is not None:
             carry = jax.device_get(self.policy.model.reset_carry(carry, ended))
         seen, samples, results, live = jax.tree.map(lambda *x: np.array(x), *rows)
@@ -166,9 +166,9 @@ class Simulation:
         if self._simulator is None:
             self._simulator = self._env.open(size)
             weakref.finalize(self, self._simulator.close)
-        restarts = self._bookmark != _bookmark(key, start.obs)
+        restarts = self._fingerprint != _fingerprint(key, start.obs)
         # An interrupted rollout leaves the simulator ahead of every state.
-        self._bookmark = None
+        self._fingerprint = None
         if restarts:
             carry = jax.device_get(repeat(self.policy.model.first_carry(), size))
             start = start.replace(obs=self._simulator.reset(_seed(key)), carry=carry)
@@ -275,7 +275,7 @@ def _mode(key: jax.Array, t: jax.Array, distribution: Distribution) -> PyTree:
 _key_data = jax.jit(jax.random.key_data)
 
 
-def _bookmark(key: jax.Array, obs: PyTree) -> list[bytes]:
+def _fingerprint(key: jax.Array, obs: PyTree) -> list[bytes]:
     # The key alone would not do: runs from one seed with different settings share their keys.
     return [np.asarray(x).tobytes() for x in jax.tree.leaves((_key_data(key), obs))]
 

@@ -12,9 +12,10 @@ from rljax._algorithms.trajectory import Trajectory
 from rljax._core.conventions import live_only
 from rljax._core.records import PyTree
 from rljax._core.statistics import RunningStats, divide_by_root
-from rljax._core.trees import AxisName, is_float
-from rljax._networks.architectures import is_built_in, map_entry_units
-from rljax._networks.contract import AnyNetwork, is_action_mask
+from rljax._core.trees import AxisName, is_float, overlay
+from rljax._networks.contract import is_action_mask
+from rljax._networks.integers import entries_read, map_entry_units
+from rljax._networks.model import Model
 from rljax._networks.units import ActionUnits, EntryUnits, is_units
 
 # The ε of Gymnasium's normalisers, and so of CleanRL's.
@@ -47,11 +48,19 @@ def normalize_obs(obs_stats: PyTree, obs: PyTree) -> PyTree:
     return jax.tree.map(lambda x, s: x if s is None else s.standardize(x), obs, obs_stats)
 
 
-def with_integer_stats(
-    network: AnyNetwork, params: PyTree, obs: PyTree, mask: jax.Array | None
+def with_integer_stats(model: Model, params: PyTree, obs: PyTree, mask: jax.Array | None) -> PyTree:
+    """Has each built-in network standardise its integers, at first as `obs`, `[T, B, ...]`."""
+    entries, read = dict(jax.tree.leaves_with_path(obs)), entries_read(model, params, _one(obs))
+    return map_entry_units(lambda own, path: own.with_stats(entries.get(path), mask), params, read)
+
+
+def update_integer_stats(
+    model: Model, params: PyTree, obs: PyTree, mask: jax.Array | None, axis_name: AxisName
 ) -> PyTree:
-    """Has a built-in network standardise its integers itself, so a rollout keeps them small."""
-    return map_entry_units(lambda units, x: units.with_stats(x, mask), network, params, obs)
+    """As `update_obs_stats`, for those among `params` that are not frozen."""
+    entries, read = dict(jax.tree.leaves_with_path(obs)), entries_read(model, params, _one(obs))
+    new = map_entry_units(lambda x, path: x.count(entries.get(path), mask, axis_name), params, read)
+    return overlay(params, model.unfrozen(new))
 
 
 def has_integer_stats(params: PyTree) -> bool:
@@ -59,17 +68,18 @@ def has_integer_stats(params: PyTree) -> bool:
     return any(isinstance(x, EntryUnits) and x.stats is not None for x in nodes)
 
 
-def with_codes(network: AnyNetwork, params: PyTree, obs: PyTree, codes: Collection[str]) -> PyTree:
-    """Has a built-in network leave undivided the uint8 entries with these `keystr` paths."""
-    entries = [
-        x for path, x in jax.tree.leaves_with_path(obs) if jax.tree_util.keystr(path) in codes
-    ]
+def with_undivided(model: Model, params: PyTree, obs: PyTree, names: Collection[str]) -> PyTree:
+    """Has each built-in network leave undivided the uint8 entries with these `keystr` paths."""
 
-    def undivided(units: EntryUnits, x: jax.Array) -> EntryUnits:
-        is_code = any(x is entry for entry in entries)
-        return units.replace(divisor=jnp.float32(1)) if is_code else units
+    def undivided(units: EntryUnits, path: Any) -> EntryUnits:
+        is_named = path is not None and jax.tree_util.keystr(path) in names
+        return units.replace(divisor=jnp.float32(1)) if is_named else units
 
-    return map_entry_units(undivided, network, params, obs)
+    return map_entry_units(undivided, params, entries_read(model, params, obs) if names else {})
+
+
+def _one(obs: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), obs)
 
 
 def with_raw_actions(params: PyTree) -> PyTree:
@@ -83,17 +93,15 @@ def with_raw_actions(params: PyTree) -> PyTree:
     return jax.tree.map(raw, params, is_leaf=is_units)
 
 
-def warn_of_unnormalized(network: AnyNetwork, obs: PyTree, unit_free: bool) -> None:
+def warn_of_unnormalized(obs: PyTree, standardized: Collection[Any]) -> None:
     """Flags, masks and pixels need no statistics. Other integers might."""
-    integers = {
-        f"obs{jax.tree_util.keystr(path)}": x
+    names = [
+        f"obs{jax.tree_util.keystr(path)}"
         for path, x in jax.tree.leaves_with_path(obs)
-        if jnp.issubdtype(x.dtype, jnp.integer) and not is_action_mask(path)
-    }
-    if integers and unit_free and is_built_in(network):
-        return
-    names = [name for name, x in integers.items() if x.dtype != jnp.uint8 or x.ndim < 2]
-    if not jax.tree.leaves(jax.eval_shape(initial_obs_stats, obs)):
+        if jnp.issubdtype(x.dtype, jnp.integer) and (x.dtype != jnp.uint8 or x.ndim < 2)
+        if not is_action_mask(path) and path not in standardized
+    ]
+    if not (standardized or jax.tree.leaves(jax.eval_shape(initial_obs_stats, obs))):
         warnings.warn("normalize_obs has no effect: obs has no float entry", stacklevel=2)
     elif names:
         warnings.warn(

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from rljax._acting.episodes import AGENT_RETURN, episode_metrics, name_agents, or_zero
-from rljax._acting.policy import Policy, Weights, picker, random_action
+from rljax._acting.policy import Policy, Weights, picker
 from rljax._acting.task import Task
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.records import PyTree, Record, static
 from rljax._core.trees import repeat, select
 from rljax._learning.glitches import is_broken
+from rljax.envs._probing import random_action
 from rljax.envs._protocol import TimeStep
 
 
@@ -135,7 +136,7 @@ class Player:
         if (seats := self._seats()) is not None:
             key = jax.random.fold_in(keys[0], 1)
             if match.opponent is None:
-                reply = random_action(key, self.policy.action_space, obs)
+                reply = random_action(key, self.policy.action_space, obs, (seats.size,))
             else:
                 _, reply, theirs = act(match.opponent, obs, theirs, picker(key, False))
             action = select(seats.ravel(), action, reply)

@@ -18,12 +18,13 @@ from rljax._acting.normalizers import (
 from rljax._core.checks import check_same_shape
 from rljax._core.distributions import Categorical, Distribution, Joint
 from rljax._core.distributions.base import is_distribution
+from rljax._core.jaxprs import is_read
 from rljax._core.records import PyTree, Record, static
 from rljax._core.spaces import Box, Discrete, fit_to_space
 from rljax._core.trees import is_float, name_of, named_entries, repeat, same_structure
 from rljax._networks.architectures import actor_of
-from rljax._networks.contract import AnyNetwork, Output, RecurrentNetwork, split_action_mask
-from rljax._networks.model import Model
+from rljax._networks.contract import AnyNetwork, Output, RecurrentNetwork
+from rljax._networks.model import Model, model_of
 
 # Draws from a batch of distributions.
 Pick = Callable[[Distribution], PyTree]
@@ -79,10 +80,11 @@ class Policy:
         unseen: frozenset[str] = frozenset()
         if not critic:
             network, params, unseen = actor_of(network, params) or (network, params, unseen)
+        optional = frozenset() if critic else unseen or self._unread(weights.params, example)
         parts, structure = jax.tree.flatten(self.action_space)
 
         def converted(obs: PyTree) -> PyTree:
-            return like_example(example, convert(_with_blanks(example, obs, unseen)))
+            return like_example(example, convert(_with_blanks(example, obs, optional)))
 
         def seen(obs: PyTree) -> PyTree:
             entries = named_entries(obs) if unseen else {}
@@ -106,7 +108,9 @@ class Policy:
             obs = converted(obs)
             first = network.init(key, obs)
             if has_integer_stats(params):
-                first = with_integer_stats(network, first, repeat(repeat(obs, 1), 1), None)
+                first = with_integer_stats(
+                    model_of(network), first, repeat(repeat(obs, 1), 1), None
+                )
             return joined(first, initial_obs_stats(obs))
 
         def is_frozen(path: str) -> bool:
@@ -119,6 +123,20 @@ class Policy:
             changes["unroll"] = None  # It would disagree with this `apply`.
         standalone = dataclasses.replace(network, init=init, apply=apply, **changes)
         return standalone, joined(params, obs_stats)
+
+    def _unread(self, params: PyTree, example: PyTree) -> frozenset[str]:
+        """The entries of an observation that only the critic reads, now or from its memory."""
+
+        def step(carry: PyTree, obs: PyTree) -> tuple[PyTree, Output]:
+            out, after = self.model.step(params, obs, carry)
+            after = jax.tree.map(lambda new, old: new.astype(old.dtype), after, carry)
+            return after, out.replace(value=None)
+
+        def outputs(obs: PyTree) -> PyTree:
+            return jax.lax.scan(step, self.model.first_carry(), repeat(obs, 2))[1]
+
+        entries = named_entries(is_read(outputs, example)[0])
+        return frozenset(name for name, x in entries.items() if not any(jax.tree.leaves(x)))
 
 
 def like_example(example: PyTree, obs: PyTree) -> PyTree:
@@ -135,9 +153,9 @@ def like_example(example: PyTree, obs: PyTree) -> PyTree:
 
 def _with_blanks(example: PyTree, obs: PyTree, unseen: frozenset[str]) -> PyTree:
     """`obs` with zeros for the `unseen` entries, which it may hold or lack."""
-    if not unseen:
+    if not unseen or not (given := named_entries(obs)):
         return obs
-    given, needed = named_entries(obs), named_entries(example).keys() - unseen
+    needed = named_entries(example).keys() - unseen
     if given.keys() - unseen != needed:
         raise ValueError(f"obs must have the entries {sorted(needed)}, got {list(given)}")
 
@@ -147,24 +165,6 @@ def _with_blanks(example: PyTree, obs: PyTree, unseen: frozenset[str]) -> PyTree
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
 
     return jax.tree.map_with_path(entry, example, is_leaf=lambda x: x is not example)
-
-
-def random_action(key: jax.Array, space: PyTree, obs: PyTree) -> PyTree:
-    """Uniform over the legal actions; along an unbounded side of a `Box`, a standard normal."""
-    structure: Any
-    parts, structure = jax.tree.flatten(space)
-    size, mask = len(jax.tree.leaves(obs)[0]), split_action_mask(obs)[1]
-    masks = [None] * len(parts) if mask is None else structure.flatten_up_to(mask)
-
-    def draw(key: jax.Array, part: Discrete | Box, legal: jax.Array | None) -> jax.Array:
-        if isinstance(part, Discrete):
-            return Categorical(jnp.zeros((size, part.n)), action_mask=legal).sample(key)
-        low, high, shape = part.low[None], part.high[None], (size, *part.shape)
-        uniform = jax.random.uniform(key, shape, jnp.float32, low, high)
-        normal = jnp.clip(jax.random.normal(key, shape, jnp.float32), low, high)
-        return jnp.where(jnp.isfinite(high - low), uniform, normal)
-
-    return structure.unflatten(map(draw, jax.random.split(key, len(parts)), parts, masks))
 
 
 def picker(key: jax.Array, greedy: bool) -> Pick:

@@ -12,7 +12,7 @@ from rljax._acting import stagger
 from rljax._acting.episodes import LARGE_STEP_BYTES, Position, Rollout
 from rljax._acting.on_demand import on_demand
 from rljax._acting.policy import Policy, Weights
-from rljax._acting.task import Survey, Task
+from rljax._acting.task import EnvTrace, Task
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.distributions.base import draw_noise, sample_from_noise
 from rljax._core.records import PyTree
@@ -67,7 +67,7 @@ class Row(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Actor:
+class Collector:
     """One rollout. `first` is the network's first output, of which only shapes count.
 
     `shares`, `[B]`, say where `stagger` would cut each copy's next episode.
@@ -104,9 +104,9 @@ class Actor:
         until_cut = cut = None
         if now.until_cut is not None:
             until_cut, cut = stagger.advance(now.until_cut, ended, self.shares)
-            step, ended = step.replace(truncated=step.truncated | agents.spread(cut)), ended | cut
+            step, ended = step.replace(truncated=step.truncated | agents.for_each(cut)), ended | cut
         env_state, next_obs = self._reset(draws.resets, ended, (env_state, result.obs))
-        ended = agents.spread(ended)
+        ended = agents.for_each(ended)
         next_carry = self.policy.model.reset_carry(carry, ended)
         after = Position(env_state=env_state, obs=next_obs, carry=next_carry, until_cut=until_cut)
 
@@ -133,7 +133,7 @@ class Actor:
     def _with_lost(self, steps: Trajectory) -> Trajectory:
         """Marks the lost steps, and truncates all agents of a copy that broke."""
         agents, broken = self.task.agents, is_broken(steps)
-        is_cut = agents.spread(agents.any(broken)) & ~steps.terminated
+        is_cut = agents.for_each(agents.any(broken)) & ~steps.terminated
         return steps.replace(truncated=steps.truncated | is_cut, _lost=lost_among(steps, broken))
 
     def _reset(self, resets: PyTree, ended: jax.Array, old: PyTree) -> PyTree:
@@ -158,7 +158,7 @@ class Actor:
 def rollout(
     key: jax.Array,
     task: Task,
-    survey: Survey,
+    trace: EnvTrace,
     policy: Policy,
     weights: Weights,
     start: Position,
@@ -171,22 +171,22 @@ def rollout(
     is_large = step_bytes > LARGE_STEP_BYTES * num_envs * task.agents.count
     plan = Plan(
         is_large=is_large,
-        draws_resets=survey.reset_work <= CHEAP_RESET,
-        waits_for_resets=survey.reset_work > COSTLY_RESET * survey.step_work,
+        draws_resets=trace.reset_work <= CHEAP_RESET,
+        waits_for_resets=trace.reset_work > COSTLY_RESET * trace.step_work,
     )
     shares = None
     if start.until_cut is not None:
         key, for_shares = jax.random.split(key)
         shares = jax.random.uniform(for_shares, (num_envs,))
-    actor = Actor(task, policy, weights, first, plan, shares)
-    draws = actor.draw(key, length, num_envs)
-    if plan.draws_resets and survey.step_work <= CHEAP_STEP and not is_large:
-        # On an accelerator, a cheap step costs only its number of kernels.
-        scan = functools.partial(jax.lax.scan, jax.jit(actor.step))  # Traced once for both forms.
+    collector = Collector(task, policy, weights, first, plan, shares)
+    draws = collector.draw(key, length, num_envs)
+    if plan.draws_resets and trace.step_work <= CHEAP_STEP and not is_large:
+        # On an accelerator, a cheap step costs only its kernels. `jit` traces it once for both.
+        scan = functools.partial(jax.lax.scan, jax.jit(collector.step))
         unrolled = functools.partial(scan, unroll=STEPS_IN_A_TURN)
         end, rows = jax.lax.platform_dependent(start, draws, cpu=scan, default=unrolled)
     else:
-        end, rows = jax.lax.scan(actor.step, start, draws)
-    steps, end_value = actor.finish(rows, draws)
+        end, rows = jax.lax.scan(collector.step, start, draws)
+    steps, end_value = collector.finish(rows, draws)
     steps = steps.replace(initial_carry=start.carry)
     return Rollout(steps=steps, end=end, end_value=end_value, cut=rows.cut)

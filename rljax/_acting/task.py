@@ -14,7 +14,7 @@ from rljax._core.checks import check_range, is_traced
 from rljax._core.jaxprs import work
 from rljax._core.records import PyTree
 from rljax._core.trees import is_float, with_fixed_dtypes
-from rljax.envs._probing import Shape, agent_axis, zero_action
+from rljax.envs._probing import Shape, agent_axis, check_rows, check_step, zero_action
 from rljax.envs._protocol import Env, HostEnv, TimeStep
 from rljax.envs._wrapper import with_params
 
@@ -36,7 +36,7 @@ class Task:
 
     def step(self, key: jax.Array, env_state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         env_state, step = _step(self.env, key, env_state, action)
-        self.agents.check(step)
+        check_step(step, self.agents.shape)
         return env_state, step
 
 
@@ -80,7 +80,7 @@ def _extremes(env_params: PyTree) -> list[PyTree]:
     ]
 
 
-class Survey(NamedTuple):
+class EnvTrace(NamedTuple):
     """The shapes of an environment's state and of one step, and the `work` of its functions."""
 
     shapes: tuple[PyTree, TimeStep]
@@ -88,24 +88,24 @@ class Survey(NamedTuple):
     step_work: float
 
 
-def survey(env: Env) -> Survey:
+def trace_env(env: Env) -> EnvTrace:
     """Finds the agents too, and refuses a step whose axes do not fit them."""
     key = jax.eval_shape(jax.random.key, 0)
     reset, (env_state, obs) = jax.make_jaxpr(Task(env, Agents()).reset, return_shape=True)(key)
 
     @functools.cache
-    def first_step(axis: Shape) -> Survey:
+    def first_step(axis: Shape) -> EnvTrace:
         def step(key: jax.Array, env_state: PyTree) -> tuple[PyTree, TimeStep]:
             return _step(env, key, env_state, zero_action(env.action_space, axis))
 
         traced, shapes = jax.make_jaxpr(step, return_shape=True)(key, env_state)
-        return Survey(shapes, work(reset.jaxpr), work(traced.jaxpr))
+        return EnvTrace(shapes, work(reset.jaxpr), work(traced.jaxpr))
 
     agents = Agents(agent_axis(lambda axis: first_step(axis).shapes[1], obs))
     # The observation comes first: if it lacks the axis, a row of actions may not even run.
-    agents.check_obs(obs)
+    check_rows(obs, agents.shape)
     traced = first_step(agents.shape)
-    jax.eval_shape(agents.check, traced.shapes[1])
+    check_step(traced.shapes[1], agents.shape)
     return traced
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from rljax._algorithms import linear_baseline
+from rljax._algorithms.controllers import Controller, EarlyStop
 from rljax._algorithms.optimizers import adam
 from rljax._algorithms.schedules import is_schedule
 from rljax._algorithms.trajectory import Batch, Trajectory
@@ -32,6 +33,7 @@ State = Any
 
 # What `bind` sets on an algorithm, beside its fields.
 _BOUND = {"learned", "_axis_name"}
+_RESERVED = {"learned", "init_state", "make_optimizer", "prepare", "finish"}
 
 
 class _Unbound(dict[str, PyTree]):
@@ -106,6 +108,8 @@ class Algorithm(Record):
     _axis_name = cast(AxisName, None)
 
     def __post_init__(self) -> None:
+        for name in self.__dataclass_fields__.keys() & _RESERVED:
+            raise TypeError(f"{name} is a name of Algorithm's own, so rename that field")
         for name in ("learning_rate", "gamma", "gae_lambda"):
             if getattr(self, name) is None:
                 raise ValueError(f"{name} must be a number or a schedule, got None")
@@ -134,7 +138,7 @@ class Algorithm(Record):
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with the given fields changed."""
         new = super().replace(**changes)
-        return new._set(**{k: v for k, v in vars(self).items() if k in _BOUND - vars(new).keys()})
+        return new._set(**{k: v for k, v in vars(self).items() if k in _BOUND})
 
     def init_state(
         self, key: jax.Array, state: State, obs: PyTree, shape: tuple[int, int] | None
@@ -177,7 +181,8 @@ class Algorithm(Record):
             params: The parameters to differentiate.
             apply: `apply(params, batch.obs)` has `.distribution`, `.value` and `.extras` for every
                 step. Given `batch.next_obs`, or `successors=True`, a recurrent network sees each
-                row with the carry after that step.
+                row with the carry after that step. `apply.normalize(raw)` treats observations as
+                this rollout's own were, and so takes `batch.raw_obs` to `batch.obs`.
             batch: A `Trajectory`'s fields, `.advantage` and `.target`. Leaves are `[N, ...]`, or
                 `[T, N, ...]` for a recurrent network, so write the loss elementwise. The learner
                 takes the weighted mean over steps and devices. Masked rows hold finite filler.
@@ -198,22 +203,17 @@ class Algorithm(Record):
         return state.replace(learned=state.learned | {"baseline": fitted}), metrics
 
     def after_update(self, metrics: Metrics) -> dict[str, Any]:
-        """Returns new values for traced fields, given an update's metrics. By default, none."""
-        return {}
+        """Returns new values for traced fields, given an update's metrics."""
+        return {k: x for own in self._controllers() for k, x in own.after_update(metrics).items()}
 
     @property
     def _baseline(self) -> str | None:
         # A number under this name is the subclass's own business.
         return self.baseline if isinstance(self.baseline, str | None) else "critic"
 
-    @property
-    def _adapted_fields(self) -> tuple[str, ...]:
-        """The fields that training changes. For `learning_rate`, `_adapt_rate` says how."""
-        return ()
-
-    def _adapt_rate(self, rate: jax.Array, kl: jax.Array) -> jax.Array:
-        """The rate for a minibatch whose exact KL is `kl`, after one that had `rate`."""
-        return rate
+    def _controllers(self) -> list[Controller]:
+        """Those of an update that is about to start."""
+        return [] if self.target_kl is None else [EarlyStop(target=self.target_kl)]
 
     def _check_ranges(self, *names: str, low: float = 0, high: float = math.inf) -> None:
         for name in names:
@@ -225,18 +225,15 @@ class Algorithm(Record):
 
 
 def bind(algorithm: Algorithm, learned: dict[str, PyTree], axis_name: AxisName) -> Algorithm:
-    """The `self` of an update's methods. A field named `learned` stays a field."""
+    """The `self` of an update's methods."""
     # In new containers, or a loss that writes into a dict would change the state.
     learned = jax.tree.map(lambda x: x, learned)
-    bound = {} if "learned" in algorithm.__dataclass_fields__ else {"learned": learned}
-    return replace_unchecked(algorithm, _axis_name=axis_name, **bound)
+    return replace_unchecked(algorithm, learned=learned, _axis_name=axis_name)
 
 
-def hook(algorithm: Algorithm, name: str) -> Callable[..., Any]:
-    """The method of this name. A subclass's field of the name stays a field, and is passed over."""
-    owners = (cls for cls in type(algorithm).__mro__ if name in vars(cls))
-    owner = next(cls for cls in owners if name not in vars(cls).get("__dataclass_fields__", ()))
-    return vars(owner)[name].__get__(algorithm)
+def adapted_fields(algorithm: Algorithm) -> list[str]:
+    """Those that its controllers change."""
+    return [own.adapts for own in algorithm._controllers() if own.adapts]
 
 
 def refuse_zero(name: str, value: Real, effect: str) -> None:
@@ -275,16 +272,6 @@ def critic_value(algorithm: Algorithm, out: Output) -> jax.Array:
             "return a value, or use VPG with baseline=None or baseline='linear'"
         )
     return out.value
-
-
-def exact_kl(batch: Batch, out: Output) -> jax.Array:
-    """KL(the rollout's policy ‖ the current one) at each step."""
-    if not (hasattr(batch.distribution, "kl") and hasattr(out.distribution, "kl")):
-        raise ValueError(
-            "kl_coef and desired_kl need the exact KL, and the network's distribution has no kl; "
-            "from unroll, only rljax's own distributions keep it. Use target_kl or sampled_kl"
-        )
-    return batch.distribution.kl(out.distribution)  # type: ignore[union-attr]
 
 
 def with_arrays(algorithm: Algorithm) -> Algorithm:

@@ -18,7 +18,7 @@ SMALL_WORK = 2**24
 
 
 class Elementwise(optax.GradientTransformation):
-    """An optimiser that treats each number alone, and so may take all of them as one vector."""
+    """Adam treats each number alone, so within an update it may take them all as one vector."""
 
 
 def adam(learning_rate: Any) -> optax.GradientTransformation:

@@ -1,7 +1,5 @@
 """Proximal policy optimisation."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -12,10 +10,10 @@ from rljax._algorithms.algorithm import (
     Real,
     critic_value,
     estimate_by,
-    exact_kl,
     refuse_zero,
     weighted,
 )
+from rljax._algorithms.controllers import AdaptivePenalty, AdaptiveRate, Controller, exact_kl
 from rljax._algorithms.schedules import is_schedule
 from rljax._algorithms.trajectory import Batch, Trajectory
 from rljax._core.losses import ppo_loss, value_loss
@@ -113,26 +111,15 @@ class PPO(Algorithm):
             loss += self.kl_coef * metrics["kl"]
         return loss, metrics
 
-    def after_update(self, metrics: Metrics) -> dict[str, Any]:
-        if self.kl_coef_target is None:
-            return {}
-        kl, target = metrics["kl"], self.kl_coef_target
-        factor = jnp.where(kl > 1.5 * target, 2.0, jnp.where(kl < target / 1.5, 0.5, 1.0))
-        # No factor would ever move a coefficient of 0.
-        coef = jnp.where((self.kl_coef == 0) & (factor > 1), 1e-6 / factor, self.kl_coef)
-        return {"kl_coef": _rescale(coef, factor, 1e-6, 1e6)}
-
-    @property
-    def _adapted_fields(self) -> tuple[str, ...]:
-        targets = {"learning_rate": self.desired_kl, "kl_coef": self.kl_coef_target}
-        return tuple(name for name, target in targets.items() if target is not None)
-
-    def _adapt_rate(self, rate: jax.Array, kl: jax.Array) -> jax.Array:
-        too_far, too_near = kl > 2 * self.desired_kl, (kl > 0) & (kl < self.desired_kl / 2)
-        factor = jnp.where(too_far, 1 / 1.5, jnp.where(too_near, 1.5, 1))
-        return _rescale(rate, factor, 1e-5, 1e-2)
-
-
-def _rescale(x: Real, factor: jax.Array, low: float, high: float) -> jax.Array:
-    """`x * factor`, which stops at `[low, high]`, and from outside it can only come closer."""
-    return jnp.clip(x * factor, jnp.minimum(x, low), jnp.maximum(x, high))
+    def _controllers(self) -> list[Controller]:
+        controllers = super()._controllers()
+        if self.desired_kl is not None:
+            if self.num_minibatches * self.num_epochs == 1:
+                raise ValueError(
+                    "desired_kl leaves an update's first step alone, so it needs num_epochs or "
+                    "num_minibatches above 1"
+                )
+            controllers.append(AdaptiveRate(target=self.desired_kl))
+        if self.kl_coef_target is not None:
+            controllers.append(AdaptivePenalty(target=self.kl_coef_target, coef=self.kl_coef))
+        return controllers

@@ -1,5 +1,8 @@
 """The data that the learner takes, and its checks."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -23,7 +26,7 @@ class Trajectory(Record):
     from the current parameters, `next_value` from `next_obs` and `episode_step` from the flags.
 
     Attributes:
-        obs: What the network saw, a pytree.
+        obs: What the network saw, a pytree. `raw_obs` is that before `normalize_obs`.
         action: What the distribution's `sample` gave, before `to_action` and any clipping.
         reward: `[T, B]`, the reward that followed the action.
         terminated: `[T, B]`, whether the task ended at this step.
@@ -84,6 +87,18 @@ class Trajectory(Record):
     _ended: ArrayLike = None
     # The steps that the simulator got wrong, which `lost_steps` counts.
     _lost: ArrayLike = None
+    # `obs` and `next_obs` before `normalize_obs`; empty if they are unknown.
+    _raw: tuple[PyTree, ...] | None = None
+
+    @property
+    def raw_obs(self) -> PyTree:
+        """`obs` as the task gave it, before a `Trainer`'s `normalize_obs`."""
+        return _raw(self)[0]
+
+    @property
+    def raw_next_obs(self) -> PyTree:
+        """`next_obs` as the task gave it."""
+        return _raw(self)[1]
 
 
 class Batch(Trajectory):
@@ -96,6 +111,9 @@ class Batch(Trajectory):
 
     advantage: jax.Array
     target: jax.Array
+
+
+Steps = TypeVar("Steps", bound=Trajectory)
 
 
 def checked(trajectory: Trajectory, vtrace: bool) -> Trajectory:
@@ -140,6 +158,21 @@ def checked(trajectory: Trajectory, vtrace: bool) -> Trajectory:
     return trajectory
 
 
+def change_observations(steps: Steps, change: Callable[[PyTree, PyTree], PyTree]) -> Steps:
+    """With the pair `change(obs, next_obs)` in their place, and likewise for the raw ones."""
+    obs, next_obs = change(steps.obs, steps.next_obs)
+    return steps.replace(obs=obs, next_obs=next_obs, _raw=steps._raw and change(*steps._raw))
+
+
+def _raw(steps: Trajectory) -> tuple[PyTree, ...]:
+    if steps._raw is not None and not steps._raw:
+        raise ValueError(
+            "raw_obs is unknown, since this trajectory is not from trainer.collect. Change that "
+            "one with trajectory.replace, which keeps it"
+        )
+    return steps._raw or (steps.obs, steps.next_obs)
+
+
 def chosen_steps(steps: Trajectory) -> jax.Array | None:
     """The live rows that are no context. `None` is everywhere."""
     return _both(steps.mask, None if steps.context is None else ~steps.context)
@@ -150,7 +183,7 @@ def acting_steps(steps: Trajectory) -> jax.Array | None:
     return _both(chosen_steps(steps), steps.active)
 
 
-def as_read(steps: Trajectory) -> Rows:
+def network_rows(steps: Trajectory) -> Rows:
     """The rows as a network reads them: with the context, and with each end where it was."""
     ended = steps.terminated | steps.truncated if steps._ended is None else steps._ended
     live, active = steps.mask, steps.active
@@ -159,10 +192,10 @@ def as_read(steps: Trajectory) -> Rows:
     return Rows(steps.obs, steps.action, ended, live, active, steps.initial_carry)
 
 
-def turns(steps: Trajectory) -> tuple[jax.Array, jax.Array, jax.Array]:
+def step_spans(steps: Trajectory) -> tuple[jax.Array, jax.Array, jax.Array]:
     """A turn is a chosen step and the `context` after it in its episode. For each row, `[T, B]`:
     its turn's first row, the turn's last row that is read, and the row after the turn."""
-    read, chosen = as_read(steps), chosen_steps(steps)
+    read, chosen = network_rows(steps), chosen_steps(steps)
     row, top = jnp.indices(steps.reward.shape)[0], len(steps.reward) - 1
     assert chosen is not None
     end = jax.lax.cummin(jnp.where(read.ended | jnp.roll(chosen, -1, 0), row, top), reverse=True)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from rljax._algorithms.algorithm import adapted_fields
 from rljax._runs import folders, objects, recipe, schema
 from rljax._runs.schema import Settings, flag
 from rljax._runs.traits import traits_of
@@ -79,4 +80,5 @@ def _obstacle(folder: Path, command: str, trained: Settings, name: str, value: A
         return "a change between None and a number alters the checkpoint's layout"
     if name in _OF_SCHEDULE and trained["anneal_steps"] is None:
         return "the run has no schedule"
-    return "the run adapts it" if name in objects.adapted_fields(trained) else None
+    (algorithm,) = objects.make_algorithms([trained | objects.grid(trained)[0][0]])
+    return "the run adapts it" if name in adapted_fields(algorithm) else None

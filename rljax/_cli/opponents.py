@@ -7,7 +7,7 @@ import jax
 
 import rljax
 from rljax._core.processes import lead
-from rljax._networks.units import is_units
+from rljax._networks.units import without_units
 from rljax._runs import folders, schema
 from rljax._runs.homes import Home
 from rljax._runs.pacing import say
@@ -69,4 +69,4 @@ def _load_opponent(folder: Path, settings: Settings, like: TrainState) -> TrainS
 
 
 def _weight_shapes(state: TrainState) -> list[tuple[int, ...]]:
-    return [x.shape for x in jax.tree.leaves(state.params, is_leaf=is_units) if not is_units(x)]
+    return [x.shape for x in jax.tree.leaves(without_units(state.params))]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 import rljax
+from rljax._algorithms.algorithm import adapted_fields
 from rljax._algorithms.schedules import is_schedule
 from rljax._cli.console import show
 from rljax._cli.job import Command
@@ -84,7 +85,7 @@ class Grid(Command):
             name: (getattr(states.algorithm, name), getattr(wanted, name))
             for name, field in FIELDS[settings["algorithm"]].items()
             if field.traced and settings[name] is not None
-            if name not in objects.adapted_fields(settings)
+            if name not in adapted_fields(wanted)
         }
         for name in settings["swept_options"]:
             values = np.array([[options[name]] for _, options in self._grid])

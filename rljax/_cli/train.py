@@ -45,7 +45,7 @@ class Train(Command):
     def _restore(self, path: Path) -> TrainState:
         with folders.blame_config(path.parent):
             like = objects.blank_state(self.trainer, self._algorithm)
-        return objects.with_settings(rljax.load(path, like=like), self._algorithm, self.settings)
+        return objects.with_settings(rljax.load(path, like=like), self._algorithm)
 
 
 class _InSteps(Run):

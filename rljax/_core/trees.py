@@ -64,6 +64,11 @@ def select(flags: Any, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(pick, new, old)
 
 
+def overlay(tree: PyTree, part: PyTree) -> PyTree:
+    """`tree` with the leaves of `part`, which has `None` for the others."""
+    return jax.tree.map(lambda old, new: old if new is None else new, tree, part)
+
+
 def repeat(tree: PyTree, count: int) -> PyTree:
     """Stacks `count` copies of each leaf on a new leading axis."""
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), tree)

@@ -3,20 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from rljax._algorithms.trajectory import Trajectory, as_read, turns
+from rljax._algorithms.trajectory import Steps, Trajectory, network_rows, step_spans
 from rljax._core.conventions import live_only
 from rljax._core.records import PyTree, label_fields
 from rljax._core.trees import take_rows
 from rljax._learning.placement import Placement, Role
 from rljax._networks.contract import Output
 from rljax._networks.model import Model
-
-Steps = TypeVar("Steps", bound=Trajectory)
 
 
 def shuffle(
@@ -62,12 +59,12 @@ class Batcher:
     ) -> Output:
         """Runs the network along `obs`, as it ran when `samples` were collected."""
         if not successors:
-            return self.model.outputs(params, obs, as_read(samples))
+            return self.model.outputs(params, obs, network_rows(samples))
         if samples.context is None or self.axis == 0:
-            return self.model.successors(params, obs, as_read(samples))
+            return self.model.successors(params, obs, network_rows(samples))
         # The memory has read the context after a step, too, before it meets the successor.
-        first, last, _ = turns(samples)
-        out = self.model.successors(params, take_rows(obs, first), as_read(samples))
+        first, last, _ = step_spans(samples)
+        out = self.model.successors(params, take_rows(obs, first), network_rows(samples))
         return take_rows(out, last)
 
     def has_critic(self, params: PyTree, steps: Trajectory) -> bool:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from rljax._algorithms.algorithm import Algorithm, Metrics
+from rljax._algorithms.controllers import Controller, Step
 from rljax._algorithms.trajectory import Batch, acting_steps
 from rljax._core.conventions import live_only
 from rljax._core.masks import explained_variance, normalize
@@ -15,7 +16,7 @@ from rljax._core.records import PyTree, Record, static
 from rljax._core.segments import segment_ids, segment_sum
 from rljax._core.trees import AxisName, select
 from rljax._learning.batching import Batcher, shuffle
-from rljax._learning.gradient import OF_ALL_STEPS, STEERING_KL, Objective
+from rljax._learning.gradient import OF_ALL_STEPS, Objective
 from rljax._learning.optimizer import Optimizer
 from rljax._learning.placement import Role
 from rljax._learning.state import LearnerState, current_algorithm
@@ -30,13 +31,22 @@ class Minibatch(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """What one minibatch hands to the next: `params` packed, and `None` for an unused flag."""
+    """What one minibatch hands to the next. The first two are packed."""
 
     params: PyTree
     opt_state: PyTree
     rate: jax.Array
-    has_stepped: jax.Array | None
-    has_stopped: jax.Array | None
+    controllers: list[Controller]
+
+
+class Outcome(NamedTuple):
+    """Of the epochs. `changes` are the controllers' new values for the algorithm's fields."""
+
+    trained: PyTree
+    opt_state: PyTree
+    metrics: Metrics
+    changes: Metrics
+    has_stepped: jax.Array
 
 
 class Report(Record):
@@ -51,69 +61,52 @@ class Report(Record):
     names: tuple[str, ...] = static(())
 
 
-def run_epochs(
-    key: jax.Array, batcher: Batcher, state: LearnerState, batch: Batch
-) -> tuple[PyTree, PyTree, Metrics, jax.Array]:
-    """Returns the trained parameters, `opt_state`, the metrics, and whether any step was taken."""
+def run_epochs(key: jax.Array, batcher: Batcher, state: LearnerState, batch: Batch) -> Outcome:
     algorithm, trained = current_algorithm(state), batcher.model.trained(state.params)
     optimizer = Optimizer(state, trained, batcher.placement)
     optimizer.check(state.opt_state)
-    adapts_rate = "learning_rate" in algorithm._adapted_fields
-    if adapts_rate and algorithm.num_minibatches * algorithm.num_epochs == 1:
-        raise ValueError(
-            "desired_kl leaves an update's first step alone, so it needs num_epochs or "
-            "num_minibatches above 1"
-        )
     samples, minibatches = _minibatches(key, algorithm, batcher, batch)
 
     def step(now: Carry, minibatch: Minibatch) -> tuple[Carry, Report]:
         part = samples if minibatch.indices is None else batcher.take(samples, minibatch.indices)
         if minibatch.advantage is not None:
             part = part.replace(advantage=minibatch.advantage)
-        objective = Objective(batcher, algorithm, state.params, minibatch.key, part)
+        objective = Objective(batcher, algorithm, state, minibatch.key, part)
         gradient = objective.gradient(optimizer.unpack(now.params), optimizer.pack)
         metrics = gradient.metrics | {"grad_norm": optax.tree.norm(gradient.grads)}
 
-        skipped = ~(jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"]))
-        allowed = (gradient.weight > 0) & ~skipped
-        if now.has_stopped is not None:
-            stops = now.has_stopped | (metrics["approx_kl"] > 1.5 * algorithm.target_kl)
-            allowed, skipped = allowed & ~stops, skipped & ~now.has_stopped
-            now = now._replace(has_stopped=stops)
-        if now.has_stepped is not None:
-            adapted = algorithm._adapt_rate(now.rate, metrics.pop(STEERING_KL))
-            rate = jnp.where(now.has_stepped & allowed, adapted, now.rate)
-            now = now._replace(rate=rate, has_stepped=now.has_stepped | allowed)
+        is_finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
+        plan, controllers = Step(now.rate, jnp.array(True), is_finite & (gradient.weight > 0)), []
+        for controller in now.controllers:
+            controller, plan = controller.before_step(plan, metrics)
+            controllers.append(controller)
+        allowed, skipped = plan.is_wanted & plan.has_gradient, plan.is_wanted & ~is_finite
 
         grads = _clip(gradient.grads, metrics["grad_norm"], algorithm.max_grad_norm)
         old = now.params, now.opt_state
-        new = optimizer.step(now.rate, grads, *old, value=metrics["loss"], value_fn=objective.loss)
+        new = optimizer.step(plan.rate, grads, *old, value=metrics["loss"], value_fn=objective.loss)
         new = batcher.placement.pin((Role.PARAMS, Role.LIKE_PARAMS), select(allowed, new, old))
 
         dtype = metrics["loss"].dtype
         sums = *metrics.values(), gradient.weight, gradient.active_weight
         row = jnp.where(allowed, jnp.stack([x.astype(dtype) for x in sums]), 0)
         report = Report(row=jnp.append(row, skipped.astype(dtype)), names=tuple(metrics))
-        return now._replace(params=new[0], opt_state=new[1]), report
+        return Carry(new[0], new[1], plan.rate, controllers), report
 
-    start = Carry(
-        optimizer.pack(trained),
-        state.opt_state,
-        rate=jnp.asarray(algorithm.learning_rate),
-        has_stepped=jnp.zeros_like(algorithm.learning_rate, bool) if adapts_rate else None,
-        has_stopped=jax.tree.map(partial(jnp.zeros_like, dtype=bool), algorithm.target_kl),
-    )
+    packed = optimizer.pack(trained), optimizer.map_moments(optimizer.pack, state.opt_state)
+    controllers = [own.start() for own in algorithm._controllers()]
+    start = Carry(*packed, jnp.asarray(algorithm.learning_rate), controllers)
     end, reports = jax.lax.scan(step, start, minibatches)
 
     # A finite gradient can still overflow in the optimiser. That undoes the whole update.
     finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(end.params)], bool).all()
-    end, (metrics, applied) = select(finite, end, start), _summarize(reports, finite)
-    if adapts_rate:
-        metrics["learning_rate"] = end.rate
+    end, (metrics, has_stepped) = select(finite, end, start), _summarize(reports, finite)
+    changes = {k: x for own in end.controllers for k, x in own.after_epochs(end.rate).items()}
     metrics["explained_variance"] = explained_variance(
         batch.value, batch.target, batch.mask, axis_name=batcher.placement.axis_name
     )
-    return optimizer.unpack(end.params), end.opt_state, metrics, applied
+    opt_state = optimizer.map_moments(optimizer.unpack, end.opt_state)
+    return Outcome(optimizer.unpack(end.params), opt_state, metrics, changes, has_stepped)
 
 
 def _minibatches(

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rljax._algorithms.trajectory import Trajectory, as_read
+from rljax._algorithms.trajectory import Steps, Trajectory, change_observations, network_rows
 from rljax._core.conventions import live_only
 from rljax._core.distributions.base import fill_rows
 from rljax._core.trees import is_float, select
-from rljax._learning.batching import Steps
 from rljax._learning.placement import entry
 from rljax._networks.contract import is_action_mask
 
@@ -32,10 +31,11 @@ def fill_masked(steps: Trajectory) -> Trajectory:
         return select(keep, x, row[None, None])
 
     read = mask if steps.context is None else mask | steps.context
+    seen = {x: vars(steps)[x] for x in ("obs", "next_obs", "_raw")}
     zeroed = {x: vars(steps)[x] for x in ("reward", "terminated", "truncated", "active", "weight")}
     return jax.tree.map(partial(fill, mask), steps.replace(initial_carry=None)).replace(
         **jax.tree.map(lambda x: live_only(x, mask), zeroed),
-        **jax.tree.map(partial(fill, read), {"obs": steps.obs, "next_obs": steps.next_obs}),
+        **jax.tree.map(partial(fill, read), seen),
         mask=mask,
         context=steps.context,
         _ended=steps._ended,
@@ -51,12 +51,12 @@ def with_own_pictures(filled: Trajectory, obs: Any) -> Trajectory:
     def pick(path: tuple[Any, ...], own: jax.Array, x: jax.Array) -> jax.Array:
         return own if x.dtype == jnp.uint8 and x.ndim > 3 and not is_action_mask(path) else x
 
-    return filled.replace(obs=jax.tree.map_with_path(pick, obs, filled.obs))
+    return change_observations(filled, lambda x, y: (jax.tree.map_with_path(pick, obs, x), y))
 
 
 def fill_inactive(steps: Trajectory) -> Trajectory:
     """Overwrites all that an inactive step or a `context` row says about its action."""
-    active, distribution, log_prob = as_read(steps).active, steps.distribution, steps.log_prob
+    active, distribution, log_prob = network_rows(steps).active, steps.distribution, steps.log_prob
     if active is None:
         return steps
 
@@ -72,8 +72,8 @@ def fill_inactive(steps: Trajectory) -> Trajectory:
         constant = fill_rows(row, jnp.zeros((1, 1), bool))
         filler = constant.log_prob(zero) if hasattr(constant, "log_prob") else 1.0
         log_prob = jnp.where(active, log_prob, filler)
+    steps = change_observations(steps, lambda x, y: (jax.tree.map_with_path(allow_all, x), y))
     return steps.replace(
-        obs=jax.tree.map_with_path(allow_all, steps.obs),
         action=action,
         distribution=fill_rows(distribution, active),
         log_prob=log_prob,

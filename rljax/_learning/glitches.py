@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from rljax._algorithms.trajectory import Trajectory
+from rljax._algorithms.trajectory import Trajectory, change_observations
 from rljax._core.conventions import live_only
 from rljax._core.records import PyTree
 from rljax._core.returns import shift_values
@@ -50,13 +50,18 @@ def with_lost(steps: Trajectory) -> Trajectory:
 
 def contained(steps: Trajectory, has_memory: bool) -> Trajectory:
     """Ends an episode at each lost step. It stays live for now, as a successor to be valued."""
-    obs, next_obs = steps.obs, steps.next_obs
-    if next_obs is not None and any(map(is_float, jax.tree.leaves(next_obs))):
-        next_obs = select(_is_finite(next_obs, steps.reward.shape), next_obs, obs)
-    if has_memory:
-        # Attention would spread a NaN over the whole sequence.
-        obs = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0) if is_float(x) else x, obs)
-    return steps.replace(obs=obs, next_obs=next_obs, truncated=steps.truncated | steps._lost)
+
+    def made_finite(obs: PyTree, next_obs: PyTree) -> PyTree:
+        if any(map(is_float, jax.tree.leaves(next_obs))):
+            next_obs = select(_is_finite(next_obs, steps.reward.shape), next_obs, obs)
+        if has_memory:
+            # Attention would spread a NaN over the whole sequence.
+            obs = jax.tree.map(
+                lambda x: jnp.where(jnp.isfinite(x), x, 0) if is_float(x) else x, obs
+            )
+        return obs, next_obs
+
+    return change_observations(steps, made_finite).replace(truncated=steps.truncated | steps._lost)
 
 
 def without_lost(steps: Trajectory, first_carry: PyTree) -> Trajectory:

@@ -8,22 +8,21 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from rljax._algorithms.algorithm import Algorithm, Metrics, exact_kl
+from rljax._algorithms.algorithm import Algorithm, Metrics
 from rljax._algorithms.trajectory import Batch, acting_steps
 from rljax._core.checks import check_same_shape
 from rljax._core.conventions import live_only
 from rljax._core.losses import sampled_kl
 from rljax._core.records import PyTree, Record
-from rljax._core.trees import sum_over_devices, varying
+from rljax._core.trees import overlay, sum_over_devices, varying
 from rljax._learning.batching import Batcher
 from rljax._learning.filling import with_weight
-from rljax._learning.hooks import check_metric_names, is_next_obs
+from rljax._learning.hooks import check_metric_names, is_next_obs, with_normalize
 from rljax._learning.placement import Role
+from rljax._learning.state import LearnerState
 from rljax._networks.contract import Output
 
 Pack = Callable[[PyTree], PyTree]
-# The exact KL that steers an adapted learning rate, apart from any `kl` that a loss reports.
-STEERING_KL = "<steering kl>"
 # These are means over all that trains. Every other metric leaves the inactive steps out.
 OF_ALL_STEPS = ("loss", "value_loss", "grad_norm")
 LEARNERS_METRICS = ("loss", "grad_norm", "explained_variance", "skipped_updates", "lost_steps")
@@ -47,11 +46,11 @@ class Gradient(Record):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """An algorithm's loss on one minibatch, as a function of the trained leaves of `params`."""
+    """An algorithm's loss on one minibatch, as a function of the trained parameters."""
 
     batcher: Batcher
     algorithm: Algorithm
-    params: PyTree
+    state: LearnerState
     key: jax.Array
     minibatch: Batch
 
@@ -142,7 +141,7 @@ class Objective:
 
     def _per_step(self, trained: PyTree, key: jax.Array, part: Batch) -> Metrics:
         """The loss and the metrics, each a scalar or one number a step."""
-        params = self.batcher.model.with_trained(self.params, trained)
+        params = overlay(self.state.params, trained)
         out = self.batcher.apply(params, part.obs, part)
 
         def apply(other: PyTree, obs: PyTree, *, successors: bool = False) -> Output:
@@ -150,21 +149,21 @@ class Objective:
                 return out
             return self.batcher.apply(other, obs, part, successors or is_next_obs(obs, part))
 
-        adapts_rate = "learning_rate" in self.algorithm._adapted_fields
-        loss, own_metrics = self.algorithm.loss(key, params, apply, part)
+        loss, own_metrics = self.algorithm.loss(
+            key, params, with_normalize(apply, self.state), part
+        )
         if jnp.shape(loss) != part.reward.shape:
             raise ValueError(
                 f"{type(self.algorithm).__name__}.loss must return one loss a step, shape "
                 f"{part.reward.shape}, got {jnp.shape(loss)}; the learner takes the masked mean"
             )
-        taken = LEARNERS_METRICS + ("learning_rate",) * adapts_rate
-        check_metric_names(self.algorithm, own_metrics, lambda name: name in taken)
+        check_metric_names(self.algorithm, own_metrics, lambda name: name in LEARNERS_METRICS)
         metrics = {
             "entropy": out.distribution.entropy(),
             "approx_kl": sampled_kl(part.log_prob, out.distribution.log_prob(part.action)),
         }
-        if adapts_rate:
-            metrics["kl"] = metrics[STEERING_KL] = exact_kl(part, out)
+        for controller in self.algorithm._controllers():
+            metrics |= controller.measure(part, out)
         metrics |= own_metrics | {"loss": loss}
         for name, x in metrics.items():
             if jnp.shape(x) != ():

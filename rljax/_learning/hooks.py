@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from rljax._algorithms.algorithm import Algorithm, Apply, Metrics, hook
+from rljax._algorithms.algorithm import Algorithm, Apply, Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.records import PyTree, Record, replace_unchecked
 from rljax._core.trees import is_float, name_of, same_structure, select, with_fixed_dtypes
@@ -36,7 +36,8 @@ def call_hook(
     """Calls `prepare` or `finish`. Returns its two results, and 1 if its state was undone."""
     # In new containers, since a hook may write into a dict.
     given, steps, others = jax.tree.map(lambda x: x, (state, steps, others))
-    result = hook(algorithm, name)(key, given, _apply(batcher, steps), steps, *others)
+    apply = with_normalize(_apply(batcher, steps), state)
+    result = getattr(algorithm, name)(key, given, apply, steps, *others)
     source, second = f"{type(algorithm).__name__}.{name}", (*others, steps)[0]
     kinds = [type(x) for x in result] if isinstance(result, tuple) else type(result)
     if kinds != [type(state), type(second)]:
@@ -100,6 +101,12 @@ def check_metric_names(
         )
 
 
+def with_normalize(apply: Any, state: LearnerState) -> Apply:
+    # In its `__dict__`, from where `functools.wraps` copies it to a subclass's own `apply`.
+    apply.normalize = state._normalize
+    return apply
+
+
 def is_next_obs(obs: PyTree, steps: Trajectory) -> bool:
     return same_arrays(obs, steps.next_obs) and not same_arrays(obs, steps.obs)
 
@@ -131,7 +138,7 @@ def _apply(batcher: Batcher, steps: Trajectory) -> Apply:
                 return batcher.map(lambda part: of_part(params, part), steps)
 
             roles = [Role.WHOLE, roles_of_steps(type(steps))], Role.COLUMNS
-            # `obs` travels as the extras, since a memory reads the steps' own observations too.
+            # `obs` must be cut into the same parts as the steps, so it rides along as their extras.
             inputs = params, steps.replace(extras=obs, action=action)
             return batcher.placement.per_device(local, *roles)(*inputs)
 

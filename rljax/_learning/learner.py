@@ -72,7 +72,7 @@ class Learner:
         """
         if not isinstance(state, LearnerState):
             raise TypeError(f"state must be what learner.init gave, got a {type(state).__name__}")
-        trajectory = checked(trajectory, state.algorithm.vtrace)
+        trajectory = checked(trajectory, state.algorithm.vtrace).replace(_raw=None)
         width = trajectory.reward.shape[1]
         self._placement.check_divides(f"the trajectory's B={width}", width)
         self._check_bootstrap(state, trajectory)
@@ -83,7 +83,7 @@ class Learner:
             [Role.WHOLE, roles, TRAJECTORY],
             (roles, Role.WHOLE),
         )
-        return program(as_key(key), self._updater.adopt(state), trajectory)
+        return program(as_key(key), self._updater.widened(state), trajectory)
 
     def _update(self, key: jax.Array, state: State, steps: Trajectory) -> tuple[State, Metrics]:
         steps = self._updater.derive(state, steps)

@@ -186,7 +186,8 @@ class Partitioned(OnMesh):
                 params[parameter] = self._param_spec(*parameter)
                 return params[parameter]
             if role is Role.LIKE_PARAMS:
-                # A moment's path ends in its parameter's. A state lists its parameters first.
+                # "0/mu/actor/kernel" is placed as "actor/kernel" is. That spec is known by now,
+                # since `params` comes before `opt_state` in a state.
                 endings = ((name_of(path[i:]), jnp.shape(x)) for i in range(len(path) + 1))
                 return next((params[e] for e in endings if e in params), PartitionSpec())
             return self._spec(role)

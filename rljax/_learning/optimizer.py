@@ -1,7 +1,7 @@
 """Applies an algorithm's Optax optimiser, at a learning rate that may change at every step."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from rljax._algorithms.algorithm import Real, hook
-from rljax._algorithms.optimizers import Elementwise, adam
+from rljax._algorithms.algorithm import Real
+from rljax._algorithms.optimizers import Elementwise
 from rljax._core.records import PyTree
 from rljax._core.trees import is_float, name_of
-from rljax._learning.placement import Placement, unsplit
+from rljax._learning.placement import Placement
 from rljax._learning.state import LearnerState, current_algorithm
 
 # Up to this many parameters, fewer operations are worth the copies that one flat vector takes.
@@ -27,8 +27,7 @@ class Optimizer:
     """
 
     def __init__(self, state: LearnerState, params: PyTree, placement: Placement) -> None:
-        self._size = sum(x.size for x in jax.tree.leaves(params))
-        self._packs = self._size <= MAX_PACKED and not placement.splits_params
+        self._packs = optax.tree.size(params) <= MAX_PACKED and not placement.splits_params
         self._state, self._like = state, params
 
     def pack(self, params: PyTree) -> PyTree:
@@ -37,15 +36,19 @@ class Optimizer:
     def unpack(self, packed: PyTree) -> PyTree:
         return ravel_pytree(self._like)[1](packed) if self._packs else packed
 
+    def map_moments(self, function: Callable[[PyTree], PyTree], opt_state: PyTree) -> PyTree:
+        """To pack or unpack the moments, if the optimiser can take them packed."""
+        if not isinstance(self._build(current_algorithm(self._state).learning_rate), Elementwise):
+            return opt_state
+        moments, rest = opt_state
+        return moments._replace(mu=function(moments.mu), nu=function(moments.nu)), rest
+
     def init(self, params: PyTree) -> PyTree:
         def init(rate: jax.Array) -> PyTree:
             return self._build(rate).init(params)
 
         rate = current_algorithm(self._state).learning_rate
         with _explained():
-            optimizer = self._build(rate)
-            if isinstance(optimizer, Elementwise):
-                return optimizer.init(self.pack(params))
             opt_state = init(rate)
         # `vmap` refuses to leave a result unmapped if it depends on the rate.
         axes = jax.tree.map_with_path(lambda path, _: 0 if _is_injected(path) else None, opt_state)
@@ -58,23 +61,6 @@ class Optimizer:
                 "`lambda rate: optax.chain(optax.rprop(1.0), optax.scale(rate))`"
             ) from None
         return opt_state
-
-    def adopt(self, opt_state: PyTree) -> PyTree:
-        """Lays the default Adam's moments out for this placement, if another one made them."""
-        if self._state.algorithm.optimizer is not adam:
-            return opt_state
-        match opt_state:
-            case (optax.ScaleByAdamState() as moments, rest):
-                shapes = jax.tree.map(jnp.shape, moments.mu)
-            case _:
-                return opt_state
-        wanted = (self._size,) if self._packs else jax.tree.map(jnp.shape, self._like)
-        fits = sum(x.size for x in jax.tree.leaves(moments.mu)) == self._size
-        if shapes == wanted or not fits or not isinstance(self._build(1.0), Elementwise):
-            return opt_state
-        like = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._like)
-        convert = jax.jit(lambda x: self.pack(unsplit(x))) if self._packs else ravel_pytree(like)[1]
-        return moments._replace(mu=convert(moments.mu), nu=convert(moments.nu)), rest
 
     def check(self, opt_state: PyTree) -> None:
         """Refuses moments that were made for other parameters."""
@@ -106,7 +92,7 @@ class Optimizer:
             return optax.apply_updates(params, self.pack(updates)), opt_state
 
     def _build(self, rate: Real) -> optax.GradientTransformation:
-        return hook(current_algorithm(self._state), "make_optimizer")(rate)
+        return current_algorithm(self._state).make_optimizer(rate)
 
     def _renewed(self, opt_state: PyTree, rate: jax.Array, params: PyTree) -> PyTree:
         """`optax.inject_hyperparams` keeps its arguments in the state, where they would go stale.
@@ -120,7 +106,7 @@ class Optimizer:
             return jnp.where(jnp.isnan(marked), new, old) if _is_injected(path) else old
 
         nans = jax.tree.map(lambda x: x * jnp.nan if is_float(x) else x, self._state)
-        marked = hook(current_algorithm(nans), "make_optimizer")(rate * jnp.nan).init(params)
+        marked = current_algorithm(nans).make_optimizer(rate * jnp.nan).init(params)
         return jax.tree.map_with_path(renew, opt_state, self._build(rate).init(params), marked)
 
 

@@ -131,7 +131,7 @@ class Placement:
 
     def _compile(self, function: Program, inputs: PyTree, outputs: PyTree) -> Program:
         def compile(function: Program) -> Program:
-            return jit(functools.wraps(function)(lambda *args: function(*unsplit(args))))
+            return jit(functools.wraps(function)(lambda *args: function(*_unsplit(args))))
 
         return self.without_copies(compile, function, inputs)
 
@@ -161,11 +161,14 @@ class Placement:
 
 
 def entry(x: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
-    """`x[row, column]`. For one entry XLA would gather all of a split array, but not for two."""
+    """`x[row, column]`, without bringing all of a sharded `x` to one device.
+
+    XLA turns a lookup of one entry into a slice, which needs the whole array. So this looks up two.
+    """
     return x[jnp.stack([row, 0]), jnp.stack([column, 0])][0]
 
 
-def unsplit(tree: PyTree) -> PyTree:
+def _unsplit(tree: PyTree) -> PyTree:
     """Inside a program: replicates arrays that are split over Explicit axes."""
 
     def whole(x: jax.Array) -> jax.Array:

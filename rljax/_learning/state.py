@@ -30,10 +30,9 @@ class LearnerState(Record):
     def __post_init__(self) -> None:
         self._set(algorithm=with_arrays(self.algorithm))
 
-    @property
-    def baseline(self) -> jax.Array | None:
-        """The linear baseline's weights, or `None`."""
-        return self.learned.get("baseline")
+    def _normalize(self, raw: PyTree) -> PyTree:
+        """What `apply.normalize` does."""
+        return raw
 
 
 def current_algorithm(state: LearnerState, axis_name: AxisName = None) -> Algorithm:

@@ -7,18 +7,32 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from rljax._algorithms.algorithm import Algorithm, Metrics, bind, hook
+from rljax._algorithms.algorithm import Algorithm, Metrics, bind
 from rljax._algorithms.schedules import is_schedule
 from rljax._algorithms.trajectory import Batch, Trajectory, acting_steps, checked
 from rljax._core.checks import check_same_shape
 from rljax._core.conventions import live_only
 from rljax._core.records import PyTree, replace_unchecked, traced_fields
-from rljax._core.trees import AxisName, select, sum_over_devices, varying, with_fixed_dtypes
+from rljax._core.trees import (
+    AxisName,
+    overlay,
+    select,
+    sum_over_devices,
+    varying,
+    with_fixed_dtypes,
+)
 from rljax._learning import glitches, values
 from rljax._learning.batching import Batcher
 from rljax._learning.epochs import run_epochs
 from rljax._learning.filling import fill_inactive, fill_masked, with_own_pictures, with_weight
-from rljax._learning.hooks import State, added_metrics, call_hook, hook_key, same_arrays
+from rljax._learning.hooks import (
+    State,
+    added_metrics,
+    call_hook,
+    check_metric_names,
+    hook_key,
+    same_arrays,
+)
 from rljax._learning.mesh import Axes, ParamSpecs, placement_for
 from rljax._learning.optimizer import Optimizer
 from rljax._learning.placement import TRAJECTORY, Role, roles_of, roles_of_steps
@@ -63,23 +77,20 @@ class Updater:
         state = LearnerState(
             params=params, opt_state=None, algorithm=algorithm, iteration=iteration
         )
-        state = hook(current_algorithm(state), "init_state")(hook_key(key, 0), state, obs, shape)
+        state = current_algorithm(state).init_state(hook_key(key, 0), state, obs, shape)
         if not (isinstance(state, LearnerState) and isinstance(state.learned, dict)):
             raise TypeError(
                 f"{type(algorithm).__name__}.init_state must return the state, with a dict as its "
                 "learned: state.replace(learned=state.learned | {...})"
             )
-        state = with_fixed_dtypes(state)
-        state = state.replace(params=self.model.widen(state.params))
+        state = self.widened(with_fixed_dtypes(state))
         trained = self.model.trained(state.params)
         opt_state = Optimizer(state, trained, self.placement).init(trained)
         return state.replace(opt_state=with_fixed_dtypes(opt_state))
 
-    def adopt(self, state: State) -> State:
-        """Makes a state from another placement fit this one."""
-        params = self.model.widen(state.params)
-        optimizer = Optimizer(state, self.model.trained(params), self.placement)
-        return replace_unchecked(state, params=params, opt_state=optimizer.adopt(state.opt_state))
+    def widened(self, state: State) -> State:
+        """With float32 for any trained half-precision weights that a user put in."""
+        return replace_unchecked(state, params=self.model.widen(state.params))
 
     def derive(
         self,
@@ -137,7 +148,9 @@ class Updater:
             [Role.WHOLE, roles_of(type(state)), roles_of_steps(Batch)],
             Role.WHOLE,
         )
-        trained, opt_state, metrics, applied = epochs(key, state, batch)
+        trained, opt_state, metrics, changes, has_stepped = epochs(key, state, batch)
+        check_metric_names(algorithm, metrics, lambda name: name in changes)
+        metrics |= changes
         is_all_lost = (num_lost > 0) & (num_live == 0)
         planned = algorithm.num_epochs * algorithm.num_minibatches
         metrics["skipped_updates"] = undone + jnp.where(
@@ -145,12 +158,11 @@ class Updater:
         )
         metrics["lost_steps"] = num_lost
         state = state.replace(
-            params=self.model.with_trained(state.params, trained),
+            params=overlay(state.params, trained),
             opt_state=opt_state,
             iteration=state.iteration + 1,
         )
-        if "learning_rate" in algorithm._adapted_fields:
-            state = _adapted(state, {"learning_rate": metrics["learning_rate"]}, applied)
+        state = _adapted(state, changes, has_stepped)
 
         given = episodes | metrics
         state, returned, undone = call_hook(
@@ -159,7 +171,7 @@ class Updater:
         metrics |= added_metrics(algorithm, given, returned)
         metrics["skipped_updates"] += undone
         changes = bind(algorithm, state.learned, self._users_axis).after_update(episodes | metrics)
-        return _adapted(state, changes, applied), metrics
+        return _adapted(state, changes, has_stepped), metrics
 
     def estimate(
         self, key: jax.Array, state: State, steps: Trajectory, scale_rewards: Scale | None
@@ -179,7 +191,7 @@ class Updater:
     ) -> tuple[State, Trajectory, jax.Array | int]:
         batcher, per_device = self.batcher(state), self.placement.per_device
 
-        def settle(state: State, steps: Trajectory) -> Trajectory:
+        def complete(state: State, steps: Trajectory) -> Trajectory:
             if state.algorithm.vtrace:
                 steps = values.with_vtrace(batcher, state, steps)
             steps = fill_inactive(values.without_context(steps))
@@ -192,7 +204,7 @@ class Updater:
         def refill(steps: Trajectory) -> Trajectory:
             return fill_inactive(values.without_context(fill_masked(steps)))
 
-        steps = per_device(settle, [roles_of(type(state)), TRAJECTORY], TRAJECTORY)(state, steps)
+        steps = per_device(complete, [roles_of(type(state)), TRAJECTORY], TRAJECTORY)(state, steps)
         algorithm, given = current_algorithm(state, self._users_axis), with_weight(steps)
         state, new, undone = call_hook(
             algorithm, "prepare", hook_key(key, 1), state, batcher, given
@@ -208,7 +220,7 @@ class Updater:
         return Batcher(self.model, self.placement, parts)
 
 
-def _adapted(state: State, changes: dict[str, Any], applied: jax.Array) -> State:
+def _adapted(state: State, changes: dict[str, Any], has_stepped: jax.Array) -> State:
     """Sets fields of the algorithm, unless no minibatch was applied to give metrics."""
     algorithm, new_values = state.algorithm, {}
     for name, new in changes.items():
@@ -218,5 +230,5 @@ def _adapted(state: State, changes: dict[str, Any], applied: jax.Array) -> State
                 f"after_update may only set traced fields that hold numbers, but {name!r} is "
                 f"{'scheduled' if is_schedule(old) else 'unknown, static or None'}"
             )
-        new_values[name] = select(applied, jax.tree.map(jnp.asarray, new), old)
+        new_values[name] = select(has_stepped, jax.tree.map(jnp.asarray, new), old)
     return state.replace(algorithm=replace_unchecked(algorithm, **new_values))

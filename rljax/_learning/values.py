@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from rljax._algorithms import linear_baseline
-from rljax._algorithms.trajectory import Trajectory, acting_steps, as_read, chosen_steps, turns
+from rljax._algorithms.trajectory import (
+    Trajectory,
+    acting_steps,
+    change_observations,
+    chosen_steps,
+    network_rows,
+    step_spans,
+)
 from rljax._core.conventions import live_only
 from rljax._core.records import PyTree
 from rljax._core.returns import shift_values
@@ -34,7 +41,7 @@ def with_values(
     """
     value, next_value, baseline = steps.value, steps.next_value, state.algorithm._baseline
     if baseline == "linear":
-        predict = partial(linear_baseline.values, state.baseline)
+        predict = partial(linear_baseline.values, state.learned.get("baseline"))
         value, next_value, end_value = predict(steps.obs, steps.episode_step), None, None
         if steps.next_obs is not None:
             passes = 1 if steps.context is None else ~steps.context
@@ -77,11 +84,14 @@ def without_context(steps: Trajectory) -> Trajectory:
     cut = jnp.broadcast_to((ended | jnp.roll(chosen, -1, 0))[..., None], stacked.shape)
     reward, terminated, truncated, end_value = jnp.unstack(reverse_scan(stacked, 1, cut), axis=-1)
     moved = dict(reward=reward, terminated=terminated > 0, truncated=truncated > 0)
-    first, last, following = turns(steps)
-    steps = steps.replace(**moved, mask=chosen, _ended=as_read(steps).ended)
-    if steps.next_obs is not None:
-        final, within = take_rows(steps.next_obs, last), take_rows(steps.obs, following)
-        steps = steps.replace(next_obs=select(take_rows(_is_end(steps), first), final, within))
+    first, last, following = step_spans(steps)
+    steps = steps.replace(**moved, mask=chosen, _ended=network_rows(steps).ended)
+    is_final = take_rows(_is_end(steps), first)
+
+    def with_successors(obs: PyTree, next_obs: PyTree) -> PyTree:
+        return obs, select(is_final, take_rows(next_obs, last), take_rows(obs, following))
+
+    steps = steps if steps.next_obs is None else change_observations(steps, with_successors)
     steps = fill_masked(steps)
     return steps.replace(next_value=_next_values(steps, steps.value, end_value))
 

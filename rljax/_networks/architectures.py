@@ -22,7 +22,6 @@ from rljax._networks.layers import dense, initialize, layer
 from rljax._networks.model import Stages, model_of
 from rljax._networks.recurrent import Gru, MinGru, Sequences
 from rljax._networks.torso import Torso
-from rljax._networks.units import EntryUnits
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -241,7 +240,7 @@ def actor_of(
     return actor.network(model_of(network).first_carry()), own, actor.critic_only
 
 
-def options_of(network: AnyNetwork) -> dict[str, Any] | None:
+def arguments_of_built_in(network: AnyNetwork) -> dict[str, Any] | None:
     """A built-in network's arguments, or `None` for any other network."""
     if not isinstance(own := network.apply, _ActorCritic):
         return None
@@ -249,34 +248,6 @@ def options_of(network: AnyNetwork) -> dict[str, Any] | None:
     options["carry_size"] = own.torso.unit and own.torso.unit.size
     options["unit"] = own.torso.unit and own.torso.unit.name
     return {name: x for name, x in options.items() if name not in ("torso", "head", "space")}
-
-
-def is_built_in(network: AnyNetwork) -> bool:
-    return isinstance(network.apply, _ActorCritic)
-
-
-def map_entry_units(
-    function: Callable[[EntryUnits, jax.Array], EntryUnits],
-    network: AnyNetwork,
-    params: PyTree,
-    obs: PyTree,
-) -> PyTree:
-    """`params` with `function(units, entry)` as the units of each integer entry of `obs`.
-
-    Another network than a built-in one has none, since it may index by its integers.
-    """
-    if not isinstance(network.apply, _ActorCritic):
-        return params
-    for side in network.apply._sides():
-        entries = jax.tree.leaves(network.apply._seen_by(side, obs))
-        units = list(params[side].get("obs_units", [None] * len(entries)))
-        for i, x in enumerate(entries):
-            if jnp.issubdtype(x.dtype, jnp.integer):
-                new = function(units[i] or EntryUnits(), x)
-                units[i] = new if jax.tree.leaves(new) else None
-        if jax.tree.leaves(units):
-            params = params | {side: params[side] | {"obs_units": units}}
-    return params
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

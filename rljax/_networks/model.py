@@ -17,6 +17,7 @@ from rljax._core.trees import (
     is_half,
     merge_axes,
     name_of,
+    overlay,
     repeat,
     select,
     split_axis,
@@ -26,7 +27,7 @@ from rljax._core.trees import (
 )
 from rljax._networks.contract import AnyNetwork, Network, Output, RecurrentNetwork
 from rljax._networks.recurrent import Sequences
-from rljax._networks.units import is_units
+from rljax._networks.units import without_units
 
 
 class Rows(NamedTuple):
@@ -84,25 +85,16 @@ class Model(abc.ABC):
         return self.network.frozen is not None and bool(self.network.frozen(path))
 
     def trained(self, params: PyTree) -> PyTree:
-        """`params`, with `None` in the place of each frozen leaf, and of each leaf of units."""
+        """The one filter: `None` in the place of each frozen leaf, and of each leaf of units."""
+        return self.unfrozen(without_units(params))
 
-        def keep(path: tuple[Any, ...], x: Any) -> Any:
-            if is_units(x):
-                return jax.tree.map(lambda _: None, x)
-            return None if self.is_frozen(name_of(path)) else x
-
-        return jax.tree.map_with_path(keep, params, is_leaf=is_units)
-
-    def with_trained(self, params: PyTree, trained: PyTree) -> PyTree:
-        """`trained`, with the rest of `params`."""
-
-        def pick(old: Any, new: Any) -> Any:
-            return old if new is None or is_units(old) else new
-
-        return jax.tree.map(pick, params, trained, is_leaf=is_units)
+    def unfrozen(self, params: PyTree) -> PyTree:
+        return jax.tree.map_with_path(
+            lambda p, x: None if self.is_frozen(name_of(p)) else x, params
+        )
 
     def widen(self, params: PyTree) -> PyTree:
-        return self.with_trained(params, widen(self.trained(params)))
+        return overlay(params, widen(self.trained(params)))
 
     def as_given(self, params: PyTree, obs: PyTree) -> PyTree:
         """`params` in the dtypes that the network's `init` gives for `obs`, one observation."""

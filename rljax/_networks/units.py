@@ -3,6 +3,7 @@
 They give the weights their meaning, so they are among the parameters. They are never trained.
 """
 
+import math
 from typing import Any, Self
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rljax._core.checks import is_traced
-from rljax._core.records import PyTree, Record
+from rljax._core.records import PyTree, Record, static
 from rljax._core.spaces import Box
 from rljax._core.statistics import FloatCounter, RunningStats
 from rljax._core.trees import AxisName
@@ -25,6 +26,15 @@ class Units(Record):
 
 def is_units(x: Any) -> bool:
     return isinstance(x, Units)
+
+
+def without_units(params: PyTree) -> PyTree:
+    """With `None` for each leaf of units."""
+
+    def blank(x: Any) -> Any:
+        return jax.tree.map(lambda _: None, x) if is_units(x) else x
+
+    return jax.tree.map(blank, params, is_leaf=is_units)
 
 
 class ActionUnits(Units):
@@ -50,30 +60,39 @@ class ActionUnits(Units):
 
 
 class EntryUnits(Units):
-    """How one integer entry of an observation becomes floats.
+    """How one integer entry of an observation becomes floats, so that a rollout keeps it small.
 
     Attributes:
-        divisor: What a uint8 entry is divided by; `None` for another.
+        divisor: What the entry is divided by, if it is uint8.
         stats: Under `normalize_obs`, these standardise it instead; otherwise `None`.
-        is_raw: With `stats`: 1 if they are ignored, since the weights were trained without.
+        is_raw: With `stats`: 1 if they are ignored, as by weights that were trained without.
+        kind: The entry's shape and dtype.
     """
 
-    divisor: jax.Array | None = None
+    divisor: jax.Array
     stats: RunningStats | None = None
     is_raw: jax.Array | None = None
+    kind: Any = static(None)
 
-    def with_stats(self, x: jax.Array, mask: jax.Array | None) -> Self:
-        """Seeded from `x`, `[T, B, ...]`."""
-        zero = jnp.zeros((), jnp.float32)
-        stats = RunningStats.like(jnp.zeros(x.shape[2:], jnp.float32))
-        stats = stats.replace(count=FloatCounter(total=zero)).seeded(x, mask)
-        return self.replace(stats=stats, is_raw=zero)
+    @property
+    def size(self) -> int:
+        return math.prod(self.kind[0])
 
-    def count(self, x: jax.Array, mask: jax.Array | None, axis_name: AxisName) -> Self:
-        """Merges `x`, `[T, B, ...]`, into any statistics."""
-        if self.stats is None:
+    def with_stats(self, x: jax.Array | None, mask: jax.Array | None) -> Self:
+        """Seeded from `x`, `[T, B, ...]`. Without it, they only give all units one structure."""
+        if self.stats is not None:
             return self
-        if x[0, 0].size <= MAX_AT_ONCE:
+        stats = RunningStats.like(jnp.zeros(self.kind[0], jnp.float32))
+        stats = stats.replace(count=FloatCounter(total=jnp.float32(0)))
+        stats = stats if x is None else stats.seeded(x.reshape(x.shape[:2] + self.kind[0]), mask)
+        return self.replace(stats=stats, is_raw=jnp.float32(x is None))
+
+    def count(self, x: jax.Array | None, mask: jax.Array | None, axis_name: AxisName) -> Self:
+        """Merges `x`, `[T, B, ...]`, into any statistics."""
+        if self.stats is None or x is None:
+            return self
+        x = x.reshape(x.shape[:2] + self.kind[0])
+        if self.size <= MAX_AT_ONCE:
             return self.replace(stats=self.stats.update(x, mask, axis_name))
 
         def step(stats: RunningStats, row: PyTree) -> tuple[RunningStats, None]:
@@ -83,19 +102,30 @@ class EntryUnits(Units):
         return self.replace(stats=jax.lax.scan(step, self.stats, rows)[0])
 
 
+def entry_kind(x: Any) -> tuple[tuple[int, ...], str]:
+    return jnp.shape(x), jnp.result_type(x).name
+
+
 def first_entry_units(obs: PyTree) -> list[EntryUnits | None]:
     """For each entry. uint8 is taken for pixels, and brought to [0, 1]."""
-    dtypes = [jnp.result_type(x) for x in jax.tree.leaves(obs)]
-    return [EntryUnits(divisor=jnp.float32(255)) if x == jnp.uint8 else None for x in dtypes]
+
+    def units(x: Any) -> EntryUnits | None:
+        if not jnp.issubdtype(dtype := jnp.result_type(x), jnp.integer):
+            return None
+        return EntryUnits(divisor=jnp.float32(255 if dtype == jnp.uint8 else 1), kind=entry_kind(x))
+
+    return [units(x) for x in jax.tree.leaves(obs)]
 
 
 def as_features(x: jax.Array, units: EntryUnits | None, dtype: Any) -> jax.Array:
-    x, units = jnp.asarray(x), jax.lax.stop_gradient(units)
-    if units is None:
-        return x.astype(dtype)
-    raw = x.astype(jnp.float32)
-    if units.divisor is not None and x.dtype == jnp.uint8:
-        raw = raw * (1 / units.divisor)
+    x = jnp.asarray(x)
+    return (x if units is None else read_integers(x, jax.lax.stop_gradient(units))).astype(dtype)
+
+
+# Jitted, so that `integers.py` can find each call in a trace.
+@jax.jit
+def read_integers(x: jax.Array, units: EntryUnits) -> jax.Array:
+    raw = x.astype(jnp.float32) * (1 / units.divisor) if x.dtype == jnp.uint8 else x.astype(float)
     if units.stats is None:
-        return raw.astype(dtype)
-    return jnp.where(units.is_raw > 0, raw, units.stats.standardize(x)).astype(dtype)  # type: ignore[operator]
+        return raw
+    return jnp.where(units.is_raw > 0, raw, units.stats.standardize(x))  # type: ignore[operator]

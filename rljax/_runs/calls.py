@@ -89,7 +89,7 @@ def train(
     if not (callback is None or callable(callback)):
         raise TypeError(f"callback must be a function of (state, metrics), got {callback!r}")
     _check_call("train", state, num_iterations, folder)
-    state = trainer._adopt(state)
+    state = trainer._checked(state)
     trainer._match(state, True, 1, opponent=opponent)
     name = opponent if isinstance(opponent, str | None) else "another state"
     values = eval_every, eval_episodes, max_steps, name, tensorboard, checkpoint_seconds
@@ -175,7 +175,7 @@ def sweep(
             first = sweeps.sweep(key, trainer, algorithms, num_iterations=0, **options)
         states, seconds = first.states, time.perf_counter() - start
         check_metrics_fit(trainer, states.iteration.size, num_iterations)
-        stacked = first._spread().fetch((states.algorithm, states.env_params))
+        stacked = first._layout().fetch((states.algorithm, states.env_params))
         parts = jax.tree.map(lambda x: x[:, 0], stacked)
         ours = identity.description(trainer, states, *parts, key=as_key(key), num_seeds=num_seeds)
         columns = {k: x for k, x in varied(*stacked).items() if np.ndim(x) == 1}

@@ -10,8 +10,8 @@ from rljax._algorithms.algorithm import Algorithm
 from rljax._core.options import checksum, describe
 from rljax._core.records import PyTree
 from rljax._core.trees import is_float
-from rljax._networks.architectures import options_of
-from rljax._networks.units import is_units
+from rljax._networks.architectures import arguments_of_built_in
+from rljax._networks.units import without_units
 from rljax._runs import folders
 from rljax._runs.schema import Settings
 from rljax._storage.processes import to_host
@@ -27,14 +27,13 @@ def description(
     trainer: Trainer, state: TrainState, algorithm: Algorithm, env_params: PyTree, **more: Any
 ) -> Settings:
     """Of the first `state`, or a sweep's states. It is whole on process 0."""
-    parts: Settings = {"env": trainer.env, "network": options_of(trainer.network)}
+    parts: Settings = {"env": trainer.env, "network": arguments_of_built_in(trainer.network)}
     parts |= vars(trainer._runner.setup) | {"algorithm": algorithm, "env_params": env_params} | more
     entries = {k: x for name, part in parts.items() for k, x in describe(name, part).items()}
     if entries["network"] is not None:
         entries["network"] = "built in"
     # The units are left out, since they may come from a simulator's first observations.
-    weights = jax.tree.leaves((state.params, state.learned), is_leaf=is_units)
-    weights = [x for x in weights if not is_units(x)]
+    weights = jax.tree.leaves(without_units((state.params, state.learned)))
     shapes = [np.shape(x) for x in (*weights, *jax.tree.leaves(state.actors.obs))]
     sketches = (_sketch(to_host(x, [0]), i) for i, x in enumerate(weights) if is_float(x))
     sketch = sum(sketches, np.zeros(3)).tolist()

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rljax._algorithms.algorithm import Algorithm
+from rljax._algorithms.algorithm import Algorithm, adapted_fields
 from rljax._algorithms.schedules import Schedule, anneal, is_schedule
 from rljax._networks.contract import AnyNetwork
 from rljax._runs import folders, homes, schema
@@ -24,8 +24,6 @@ OF_TRAINER = (
     *("num_envs", "rollout_length", "normalize_obs", "normalize_rewards", "reward_clip"),
     *("unit_free", "stagger"),
 )
-# A field that the run adapts, by the setting that makes it do so.
-_ADAPTED_UNDER = {"kl_coef": "kl_coef_target", "learning_rate": "desired_kl"}
 
 
 def load_run(folder: PathLike) -> tuple[Trainer, TrainState]:
@@ -55,7 +53,7 @@ def open_run(folder: Path, best: bool = False) -> tuple[Trainer, TrainState]:
         like = blank_state(trainer, algorithm, options or None)
     state = load(path, like=like)
     is_latest = path.name == folders.CHECKPOINT
-    return trainer, with_settings(state, algorithm, settings) if is_latest else state
+    return trainer, with_settings(state, algorithm) if is_latest else state
 
 
 def blank_state(trainer: Trainer, algorithm: Algorithm, env_params: Any = None) -> TrainState:
@@ -63,14 +61,10 @@ def blank_state(trainer: Trainer, algorithm: Algorithm, env_params: Any = None) 
     return jax.eval_shape(lambda: trainer.init(jax.random.key(0), algorithm, env_params=env_params))
 
 
-def with_settings(state: TrainState, algorithm: Algorithm, settings: Settings) -> TrainState:
+def with_settings(state: TrainState, algorithm: Algorithm) -> TrainState:
     """The settings' hyperparameters win over the checkpoint's, but for those that adapt."""
-    kept = {name: getattr(state.algorithm, name) for name in adapted_fields(settings)}
+    kept = {name: getattr(state.algorithm, name) for name in adapted_fields(algorithm)}
     return state.replace(algorithm=algorithm.replace(**kept) if kept else algorithm)
-
-
-def adapted_fields(settings: Settings) -> list[str]:
-    return [name for name, under in _ADAPTED_UNDER.items() if settings.get(under) is not None]
 
 
 def schedules(algorithm: Algorithm) -> dict[str, Schedule]:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from rljax._acting.agents import Agents
-from rljax._acting.policy import random_action
-from rljax._acting.task import Task, survey
+from rljax._acting.task import Task, trace_env
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box
 from rljax._core.trees import named_entries, size_in_bytes
 from rljax._networks.contract import split_action_mask
+from rljax.envs._probing import random_action
 from rljax.envs._protocol import Env, HostEnv, can_stagger
 
 # A picture has at least this many pixels a side; a board or a table has fewer cells.
@@ -75,7 +75,7 @@ def traits_of(env: Env | HostEnv) -> Traits:
         # Tracing a simulator's step takes seconds, and a lone vector has no axis of agents.
         entries = jax.tree.leaves(obs)
         if len({x.shape[:1] for x in entries}) == 1 and (len(entries) > 1 or entries[0].ndim > 1):
-            agents = Agents(survey(env).shapes[1].reward.shape)
+            agents = Agents(trace_env(env).shapes[1].reward.shape)
     rank = len(agents.shape)
     own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), obs)
     is_game, limit = _watch(Task(env, agents)) if agents.count > 1 else (False, None)  # type: ignore[arg-type]
@@ -89,7 +89,7 @@ def _watch(task: Task) -> tuple[bool, int | None]:
     def move(now: PyTree) -> PyTree:
         key, env_state, obs, _, count, _, net, size = now
         key, for_action, for_step = jax.random.split(key, 3)
-        action = random_action(for_action, task.env.action_space, obs)
+        action = random_action(for_action, task.env.action_space, obs, task.agents.shape)
         env_state, step = task.step(for_step, env_state, action)
         is_over = step.terminated | step.truncated | (count == MAX_MOVES)
         net, size = net + abs(step.reward.sum()), size + abs(step.reward).sum()

@@ -11,7 +11,7 @@ from rljax._core.processes import together
 from rljax._core.records import PyTree, replace_unchecked
 from rljax._core.trees import named_entries
 from rljax._learning.state import LearnerState
-from rljax._storage import files, leaves, migrations, moments, processes, tensorfile
+from rljax._storage import files, leaves, migrations, processes, tensorfile
 from rljax._storage.files import PathLike
 from rljax._storage.leaves import Mismatch, Stored
 from rljax._storage.tensorfile import Reader, Spec
@@ -54,10 +54,9 @@ def load(path: PathLike, *, like: T, only: Sequence[str] | None = None) -> T:
     """Host-only: reads what `save` wrote, in this release or an earlier one. It runs no code.
 
     A file that is damaged, or whose leaves, shapes or dtypes are not those of `like`, is a
-    `ValueError`. Four things may differ. Half precision is widened where `like` has float32. A
+    `ValueError`. Three things may differ. Half precision is widened where `like` has float32. A
     sweep's metrics get the file's number of iterations. A host environment's `info` names are
-    those of both, with 0 for any that the file lacks. The optimiser's moments may be one flat
-    vector or a leaf for each parameter.
+    those of both, with 0 for any that the file lacks.
 
     Args:
         path: A file or a URL.
@@ -177,10 +176,13 @@ def _restore(reader: Reader, like: T, fields: list[str] | None) -> T:
     specs = _within(fields, {name: reader.specs[old] for name, old in names.items()})
     stored = {name: Stored(x.kind, partial(reader.read, names[name])) for name, x in specs.items()}
     like, unreported = _with_stored_info(like, specs)
+    if reader.version < 4 and fields is None:
+        like = migrations.older_trajectories(like, specs)
     named = leaves.named_leaves(like)
     wanted = _with_stored_iterations(like, _within(fields, named), specs)
     stored |= {name: leaves.filled(name, wanted[name], 0) for name in unreported if name in wanted}
-    stored = moments.convert(stored, specs, wanted, like)
+    if reader.version < 4:
+        stored = migrations.split_moments(stored, specs, wanted, like)
     stored = migrations.upgrade_leaves(stored, reader.version, wanted, like)
     _check_names(stored, wanted)
     named |= {name: leaves.to_leaf(name, stored[name], x) for name, x in wanted.items()}

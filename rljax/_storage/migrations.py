@@ -8,18 +8,22 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from rljax._algorithms.optimizers import MOMENTUM
+from rljax._algorithms.trajectory import Trajectory
 from rljax._core.distributions import Joint
 from rljax._core.records import PyTree
 from rljax._core.trees import is_key
+from rljax._learning.state import LearnerState
 from rljax._storage import leaves
 from rljax._storage.leaves import Stored
+from rljax._storage.tensorfile import Spec
 
 Settings = Mapping[str, Any]
 
@@ -56,6 +60,13 @@ class MovedLeaf(Change):
     """A leaf of a state, which had the name `before`."""
 
     before: str
+
+
+@dataclasses.dataclass(frozen=True)
+class CopiedField(Change):
+    """A field of a state, which starts as a copy of the field `source`."""
+
+    source: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,13 +120,16 @@ MIGRATIONS: tuple[Change, ...] = (
     NewSetting(3, "warmup_steps", None),
     NewSetting(3, "horizon_growth", None),
     NewLeaf(3, "obs_units/*/divisor", 255),
-    NewLeaf(3, "obs_units/*/is_raw", 1),
-    NewLeaf(3, "obs_units/*/stats/*", 0),
     NewLeaf(3, "var_epsilon", 1e-8),
     NewLeaf(3, "mean_error", 0),
     NewLeaf(3, "var_error", 0),
     NewSetting(4, "max_steps", 100_000),
     NewLeaf(4, "reach", 0),
+    NewLeaf(4, "obs_units/*/divisor", 1),
+    # A built-in network has had these since version 3, and a wrapped one since 4.
+    NewLeaf(4, "obs_units/*/is_raw", 1),
+    NewLeaf(4, "obs_units/*/stats/*", 0),
+    CopiedField(4, "rollout_stats", "obs_stats"),
     NewMetric(4, "lost_steps"),
     NewSetting(4, "stagger", False),
     NewLeaf(4, "actors/until_cut", -1),
@@ -170,6 +184,9 @@ def upgrade_leaves(
     """The leaves of a file of `version`, as this version would have written the `wanted` ones."""
     upgraded = _regroup_moments(stored, wanted) if version < 4 else dict(stored)
     for name, leaf in wanted.items():
+        for field in _since(version, CopiedField):
+            if (source := name.replace(f"{field.name}/", f"{field.source}/")) in upgraded:
+                upgraded[name] = upgraded[source]
         if name not in upgraded:
             is_count = getattr(leaf, "dtype", None) == np.int32
             if (value := _new_leaf(name, is_count, version, stored)) is not None:
@@ -196,6 +213,41 @@ def _new_leaf(name: str, is_count: bool, version: int, stored: Collection[str]) 
         if is_beside and is_new_metric(name.removeprefix(prefix), version):
             return 0 if _ends_with(prefix, "episodes/") or is_count else math.nan
     return None
+
+
+def split_moments(
+    stored: Mapping[str, Stored], specs: Mapping[str, Spec], wanted: Mapping[str, Any], like: PyTree
+) -> dict[str, Stored]:
+    """Until version 4, each of Adam's moments was one vector for all of a small network."""
+
+    def cut(read: Callable[[], np.ndarray], part: slice, shape: Any, dtype: Any) -> np.ndarray:
+        return read()[..., part].reshape(shape).astype(dtype)
+
+    stored = dict(stored)
+    for prefix, state in leaves.nodes(like, LearnerState):
+        # A sweep's states start with the axes of its settings and seeds.
+        runs = np.shape(state.iteration)
+        for flat in {f"{prefix}opt_state/0/{x}" for x in ("mu", "nu")} & specs.keys():
+            parts = {k: x for k, x in wanted.items() if f"{k}/".startswith(f"{flat}/")}
+            ends = np.cumsum([0, *(math.prod(x.shape[len(runs) :]) for x in parts.values())])
+            if specs[flat].shape == (*runs, ends[-1]):
+                read = cache(stored.pop(flat).read)
+                for (name, x), span in zip(parts.items(), pairwise(ends), strict=True):
+                    own = partial(cut, read, slice(*span), x.shape, x.dtype)
+                    stored[name] = Stored(leaves.kind_of(name, x), own)
+    return stored
+
+
+def older_trajectories(like: PyTree, stored: Collection[str]) -> PyTree:
+    """Until version 4, `collect` gave no raw observations, no lost steps and often no mask."""
+
+    def as_stored(path: tuple[Any, ...], x: Any) -> Any:
+        if not isinstance(x, Trajectory):
+            return x
+        has_mask = f"{leaves.prefix_of(path)}mask" in stored
+        return x.replace(mask=x.mask if has_mask else None, _lost=None, _raw=x._raw and ())
+
+    return jax.tree.map_with_path(as_stored, like, is_leaf=lambda x: isinstance(x, Trajectory))
 
 
 def _regroup_moments(stored: Mapping[str, Stored], wanted: Collection[str]) -> dict[str, Stored]:

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from rljax._acting.episodes import LARGE_STEP_BYTES, Actors, Position, Rollout
 from rljax._acting.host import Simulation, stack_by_name
@@ -18,6 +17,7 @@ from rljax._acting.policy import Weights
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.trajectory import Trajectory
 from rljax._core.checks import is_traced
+from rljax._core.jaxprs import is_read
 from rljax._core.processes import together
 from rljax._core.records import PyTree
 from rljax._core.trees import repeat, size_in_bytes
@@ -163,10 +163,8 @@ class HostRunner(Runner):
         if size_in_bytes(self.example_obs) <= LARGE_STEP_BYTES:
             return True
         if (kind := jax.tree.structure(state)) not in self._reads_next_obs:
-            obs = state.actors.obs
-            jaxpr = jax.make_jaxpr(self._iterate_blank)(obs, state).jaxpr
-            _, is_read = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-            self._reads_next_obs[kind] = any(is_read[: len(jax.tree.leaves(obs))])
+            flags, _ = is_read(self._iterate_blank, state.actors.obs, state)
+            self._reads_next_obs[kind] = any(jax.tree.leaves(flags))
         return self._reads_next_obs[kind]
 
     def _iterate_blank(self, next_obs: PyTree, state: TrainState) -> tuple[TrainState, Metrics]:

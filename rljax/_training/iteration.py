@@ -33,11 +33,11 @@ from rljax._core.trees import repeat
 from rljax._learning.hooks import check_metric_names
 from rljax._learning.placement import TRAJECTORY, Role, roles_of
 from rljax._learning.update import Updater
-from rljax._networks.architectures import map_entry_units
+from rljax._networks.integers import entries_read
 from rljax._training import memory
 from rljax._training.state import TrainState, weights_of
 from rljax.envs._protocol import TimeStep
-from rljax.envs._wrapper import codes_of
+from rljax.envs._wrapper import non_pixels_of
 
 STATE = roles_of(TrainState)
 WEIGHTS = label_fields(Weights, Role.WHOLE, params=Role.PARAMS)
@@ -94,10 +94,7 @@ class Runner(abc.ABC):
         )
         counts = "iteration", "steps", *state.episodes
         check_metric_names(state.algorithm, metrics, lambda x: x in counts or is_episodic(x))
-        if self.setup.normalize_obs and normalizers.has_integer_stats(state.params):
-            count = self.placement.per_device(self._count_integers, [STATE, TRAJECTORY], STATE)
-            state = count(state, steps)
-        return state, state.episodes | metrics
+        return self._catch_up(state, steps), state.episodes | metrics
 
     def observe(self, state: TrainState, rollout: Rollout) -> tuple[TrainState, Trajectory]:
         """Counts a rollout into the state. Gives its steps as the network saw and valued them."""
@@ -117,10 +114,11 @@ class Runner(abc.ABC):
         actors, episodes, episode_step = tally(
             state.actors, state.episodes, rollout, self.agents, axis_name
         )
-        as_seen = functools.partial(normalizers.normalize_obs, (state.acting or state).obs_stats)
+        state = state.replace(rollout_stats=(state.acting or state).obs_stats)
         steps = raw.replace(
-            obs=as_seen(raw.obs),
-            next_obs=None if raw.next_obs is None else as_seen(raw.next_obs),
+            obs=state._normalize(raw.obs),
+            next_obs=None if raw.next_obs is None else state._normalize(raw.next_obs),
+            _raw=(raw.obs, raw.next_obs) if jax.tree.leaves(state.obs_stats) else None,
             episode_step=episode_step,
             info=jax.tree.map(or_zero, raw.info),
         )
@@ -135,15 +133,17 @@ class Runner(abc.ABC):
             acting=None if state.acting is None else weights_of(state),
         ), self.placement.pin(TRAJECTORY, steps)
 
-    def _count_integers(self, state: TrainState, steps: Trajectory) -> TrainState:
-        """After the update, which must read the integers as the rollout did."""
-        params = map_entry_units(
-            lambda units, x: units.count(x, acting_steps(steps), self.placement.axis_name),
-            self.updater.model.network,
-            state.params,
-            steps.obs,
-        )
-        return state.replace(params=params)
+    def _catch_up(self, state: TrainState, steps: Trajectory) -> TrainState:
+        """Moves on the statistics that an update reads, which until now were the rollout's."""
+
+        def count(state: TrainState, steps: Trajectory) -> TrainState:
+            batch = steps.obs, acting_steps(steps), self.placement.axis_name
+            params = normalizers.update_integer_stats(self.updater.model, state.params, *batch)
+            return state.replace(params=params)
+
+        if self.setup.normalize_obs and normalizers.has_integer_stats(state.params):
+            state = self.placement.per_device(count, [STATE, TRAJECTORY], STATE)(state, steps)
+        return state.replace(rollout_stats=state.obs_stats)
 
     def _scale_rewards(self, state: TrainState, steps: Trajectory) -> tuple[TrainState, Trajectory]:
         assert state.reward_stats is not None
@@ -181,14 +181,17 @@ class Runner(abc.ABC):
         obs = self.agents.to_rows(repeat(self.reset(keys[2], first_params)[1], 1))
         obs = jax.tree.map(lambda x: x[0], obs)
         samples = repeat(self.samples(actors), 1)
-        active, network = self.agents.active(samples), self.updater.model.network
+        active, model = self.agents.active(samples), self.updater.model
 
         def set_units(params: PyTree) -> PyTree:
+            if setup.normalize_obs:
+                read = entries_read(model, params, obs) if setup.unit_free else {}
+                normalizers.warn_of_unnormalized(obs, read.values())
             if not setup.unit_free:
                 return normalizers.with_raw_actions(params)
             if setup.normalize_obs:
-                return normalizers.with_integer_stats(network, params, samples, active)
-            return normalizers.with_codes(network, params, samples, codes_of(self.env))
+                return normalizers.with_integer_stats(model, params, samples, active)
+            return normalizers.with_undivided(model, params, obs, non_pixels_of(self.env))
 
         epsilon = 0.0 if setup.unit_free else normalizers.EPSILON
         obs_stats = normalizers.initial_obs_stats(obs, epsilon) if setup.normalize_obs else None
@@ -199,6 +202,7 @@ class Runner(abc.ABC):
         state = TrainState(
             **vars(self.updater.init(keys[1], algorithm, obs, shape, set_units)),
             obs_stats=obs_stats,
+            rollout_stats=obs_stats,
             reward_stats=reward_stats if setup.normalize_rewards else None,
             key=keys[0],
             actors=actors,
@@ -231,7 +235,7 @@ class Runner(abc.ABC):
         return memory.footprint(self.updater.model, self.example, self.example_obs, *sizes)
 
     def check_run(self, algorithm: Algorithm) -> None:
-        """Refuses a run that cannot fit in memory, and warns of an option that it cannot honour."""
+        """Refuses a run that cannot fit in memory."""
         setup, mesh = self.setup, self.placement.mesh
         local, total = (1, 1) if mesh is None else (len(mesh.local_devices), mesh.size)
         needed = (self.footprint.state + self.footprint.working(algorithm)) * local / total
@@ -240,10 +244,6 @@ class Runner(abc.ABC):
         needed += self.footprint.shuffle(algorithm) * local / total
         request = f"num_epochs={algorithm.num_epochs} on this batch"
         memory.check_memory(needed, local, request, "lower it")
-        if setup.normalize_obs:
-            normalizers.warn_of_unnormalized(
-                self.updater.model.network, self.example_obs, setup.unit_free
-            )
 
     def no_metrics(self, state: TrainState) -> Metrics:
         """The metrics of no iterations, for their names and dtypes. It takes no step."""

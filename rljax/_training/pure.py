@@ -11,7 +11,7 @@ import numpy as np
 from rljax._acting import pure
 from rljax._acting.episodes import Rollout, name_agents
 from rljax._acting.play import Match, Player
-from rljax._acting.task import Survey, Task, survey
+from rljax._acting.task import EnvTrace, Task, trace_env
 from rljax._algorithms.algorithm import Metrics
 from rljax._algorithms.schedules import at_iteration
 from rljax._algorithms.trajectory import Trajectory
@@ -44,14 +44,21 @@ class PureRunner(Runner):
         that is cut into chunks stays the same bit for bit. A traced state gets a plain scan
         instead, which has a gradient.
         """
+
+        def one(state: TrainState) -> tuple[TrainState, Metrics]:
+            after, metrics = self.iterate(state, self.act(state))
+            # Each rollout sets these, so the loop need not write them until it ends.
+            return after.replace(rollout_stats=state.rollout_stats), metrics
+
+        def caught_up(state: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
+            return state.replace(rollout_stats=state.obs_stats), metrics
+
         # Under `jit`, it is traced once for both its shapes and the loop.
-        iterate = self.placement.without_copies(
-            jax.jit, lambda state: self.iterate(state, self.act(state)), (STATE,)
-        )
+        iterate = self.placement.without_copies(jax.jit, one, (STATE,))
 
         def scan(state: TrainState, _: None) -> tuple[TrainState, Metrics]:
             # `lax.map` cannot take the empty metrics of no iterations.
-            return jax.lax.scan(lambda state, _: iterate(state), state, length=max(count, 1))
+            return caught_up(*jax.lax.scan(lambda x, _: iterate(x), state, length=max(count, 1)))
 
         def block(state: TrainState, length: jax.Array) -> tuple[TrainState, Metrics]:
             def step(i: jax.Array, loop: PyTree) -> tuple[TrainState, Metrics]:
@@ -61,7 +68,7 @@ class PureRunner(Runner):
 
             shapes = jax.eval_shape(iterate, state)[1]
             rows = {name: jnp.zeros((capacity, *x.shape), x.dtype) for name, x in shapes.items()}
-            return jax.lax.fori_loop(0, length, step, (state, rows))
+            return caught_up(*jax.lax.fori_loop(0, length, step, (state, rows)))
 
         if is_traced(state):
             after, metrics = program(("scan", count), scan)(state, None)
@@ -77,7 +84,7 @@ class PureRunner(Runner):
             task = self._task(at_iteration(state.env_params, state.iteration))
             key, length = self.keys(state.key).rollout, self.setup.rollout_length
             weights, start = weights_of(state), state.actors.position
-            return pure.rollout(key, task, self._survey, self.policy, weights, start, length)
+            return pure.rollout(key, task, self._trace, self.policy, weights, start, length)
 
         return self.placement.per_device(act, [STATE], ROLLOUT)(state)
 
@@ -100,11 +107,11 @@ class PureRunner(Runner):
 
     @property
     def example(self) -> tuple[PyTree, TimeStep]:
-        return self._survey.shapes
+        return self._trace.shapes
 
     @functools.cached_property
-    def _survey(self) -> Survey:
-        return survey(self.env)
+    def _trace(self) -> EnvTrace:
+        return trace_env(self.env)
 
     def _task(self, env_params: PyTree) -> Task:
         return Task(self.env, self.agents).under(env_params)

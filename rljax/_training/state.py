@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rljax._acting.episodes import Actors
+from rljax._acting.normalizers import normalize_obs
 from rljax._acting.policy import Weights
 from rljax._algorithms.algorithm import Metrics
 from rljax._core.checks import is_traced
@@ -20,6 +21,7 @@ class TrainState(LearnerState):
 
     Attributes:
         obs_stats: The running statistics of each float entry of the observation, or `None`.
+        rollout_stats: From `collect` to `update`, those that normalised the rollout.
         reward_stats: Those of the discounted return, which scale the rewards, or `None`.
         key: The source of all further randomness.
         actors: Each environment's state, observation and carry, and its episode so far.
@@ -39,12 +41,16 @@ class TrainState(LearnerState):
     step_count: Counter
     env_params: PyTree = None
     acting: Weights | None = None
+    rollout_stats: PyTree = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.key, jax.Array | np.ndarray) and self.key.dtype == np.uint32:
             self._set(key=jax.random.wrap_key_data(self.key))
         self._set(env_params=as_env_params(self.env_params))
+
+    def _normalize(self, raw: PyTree) -> PyTree:
+        return normalize_obs(self.rollout_stats, raw)
 
     @property
     def steps(self) -> int | np.ndarray:

@@ -12,17 +12,17 @@ from jax.sharding import Mesh
 
 from rljax._acting.episodes import is_episodic
 from rljax._acting.task import check_env_params
-from rljax._algorithms.algorithm import Algorithm, Metrics
+from rljax._algorithms.algorithm import Algorithm, Metrics, adapted_fields
 from rljax._core.checks import as_key, check_choice, check_int, is_traced
 from rljax._core.records import PyTree, Record, static
 from rljax._core.trees import repeat, size_in_bytes
 from rljax._learning.mesh import outside_set_mesh
 from rljax._learning.placement import entry
 from rljax._training import memory
+from rljax._training.layout import RunLayout
 from rljax._training.pure import MAX_BLOCK, PureRunner
 from rljax._training.ranking import is_fair, late_means, rank
 from rljax._training.settings import stack_algorithms, stack_env_params, varied
-from rljax._training.spread import Spread
 from rljax._training.state import TrainState, as_env_params
 from rljax._training.trainer import Trainer
 
@@ -62,7 +62,7 @@ class SweepResult(Record):
         ):
             if not is_traced(index) and not -size <= index < size:
                 raise IndexError(f"{name} {index} is out of range for a sweep of {size} {name}s")
-        return self._spread().fetch(_member(self.states, setting, seed))
+        return self._layout().fetch(_member(self.states, setting, seed))
 
     @outside_set_mesh()
     def run(
@@ -87,16 +87,16 @@ class SweepResult(Record):
                 raise ValueError(
                     f"algorithms has {len(algorithms)} settings, but the sweep has {num_settings}"
                 )
-        runner, spread = self._trainer._runner, self._spread()
-        _check_memory(runner, spread, states.algorithm, num_iterations)
+        runner, layout = self._trainer._runner, self._layout()
+        _check_memory(runner, layout, states.algorithm, num_iterations)
 
         def program(name: Any, function: Any) -> Any:
-            build = partial(spread.compile, function, spread.chunk_size)
-            return runner.placement.cached((name, spread), build)
+            build = partial(layout.compile, function, layout.chunk_size)
+            return runner.placement.cached((name, layout), build)
 
-        capacity = max(1, min(MAX_BLOCK, MAX_ROWS // spread.num_runs))
+        capacity = max(1, min(MAX_BLOCK, MAX_ROWS // layout.num_runs))
         states, metrics = runner.repeat(program, capacity, states, num_iterations)
-        metrics = spread.fetch(metrics)
+        metrics = layout.fetch(metrics)
         metrics = _joined(self.metrics, metrics) if append else metrics
         return self.replace(states=states, metrics=metrics, _starts=starts)
 
@@ -143,11 +143,11 @@ class SweepResult(Record):
         """
         check_choice("lowest_first", lowest_first, (False, True))
         rows = rank(self.scores(metric, last=last), lowest_first)
-        algorithm, env_params = self._spread().fetch(
+        algorithm, env_params = self._layout().fetch(
             (self.states.algorithm, self.states.env_params)
         )
         columns = varied(algorithm, env_params)
-        kept = {name: x for name, x in columns.items() if name not in algorithm._adapted_fields}
+        kept = {name: x for name, x in columns.items() if name not in adapted_fields(algorithm)}
         columns = {name: list(x) for name, x in self._starts} | kept
         return [row | {"setting": {k: x[row["index"]] for k, x in columns.items()}} for row in rows]
 
@@ -155,19 +155,19 @@ class SweepResult(Record):
     def _shape(self) -> Any:
         return self.states.iteration.shape
 
-    def _spread(self) -> Spread:
+    def _layout(self) -> RunLayout:
         working = self._trainer._runner.footprint.working(self.states.algorithm)
-        return Spread(self._shape, self._chunk_size, working, self._mesh)
+        return RunLayout(self._shape, self._chunk_size, working, self._mesh)
 
     def _play(self, keys: jax.Array, num_episodes: int, **options: Any) -> Metrics:
-        trainer, runner, spread = self._trainer, self._trainer._runner, self._spread()
+        trainer, runner, layout = self._trainer, self._trainer._runner, self._layout()
         # A chunk plays until its longest episode ends, which a CPU gains nothing by.
-        size = 1 if spread.on_cpu else spread.chunk_size
+        size = 1 if layout.on_cpu else layout.chunk_size
         check_int("num_episodes", num_episodes)
-        each = size * len(spread.local_devices) * size_in_bytes(runner.example)
-        needed = num_episodes * (each + spread.num_runs * runner.footprint.metrics)
-        request = f"num_episodes={num_episodes} for each of {spread.num_runs} runs"
-        memory.check_memory(needed, len(spread.local_devices), request, "evaluate in parts")
+        each = size * len(layout.local_devices) * size_in_bytes(runner.example)
+        needed = num_episodes * (each + layout.num_runs * runner.footprint.metrics)
+        request = f"num_episodes={num_episodes} for each of {layout.num_runs} runs"
+        memory.check_memory(needed, len(layout.local_devices), request, "evaluate in parts")
 
         arrays = {"env_params": as_env_params(options.pop("env_params", None))}
         check_env_params(runner.env, arrays["env_params"])
@@ -177,9 +177,9 @@ class SweepResult(Record):
         def play(run: tuple[jax.Array, TrainState], arrays: dict[str, PyTree]) -> Metrics:
             return trainer.evaluate(*run, num_episodes, **options, **arrays)
 
-        name = "evaluate", spread, num_episodes, *((k, x, type(x)) for k, x in options.items())
-        program = runner.placement.cached(name, partial(spread.compile, play, size))
-        return spread.fetch(program((keys, self.states), arrays))
+        name = "evaluate", layout, num_episodes, *((k, x, type(x)) for k, x in options.items())
+        program = runner.placement.cached(name, partial(layout.compile, play, size))
+        return layout.fetch(program((keys, self.states), arrays))
 
 
 @outside_set_mesh()
@@ -211,13 +211,13 @@ def sweep(
         algorithms = [algorithms] * (len(env_params) if isinstance(env_params, Sequence) else 1)
     stacked = stack_algorithms(algorithms, num_seeds)
     shape = len(algorithms), num_seeds
-    spread = Spread(shape, chunk_size, runner.footprint.working(stacked), mesh)
-    _check_memory(runner, spread, stacked, num_iterations)
+    layout = RunLayout(shape, chunk_size, runner.footprint.working(stacked), mesh)
+    _check_memory(runner, layout, stacked, num_iterations)
     runner.check_run(stacked)
     stacked_params = stack_env_params(env_params, shape)
     for setting in env_params or ():
         check_env_params(runner.env, as_env_params(setting))
-    if spread.chunk_size > 1 and "rbg" in str(key.dtype):
+    if layout.chunk_size > 1 and "rbg" in str(key.dtype):
         warnings.warn(
             "rbg keys draw other numbers under vmap, so a member will not equal its lone run; "
             "use JAX's default keys, or chunk_size=1",
@@ -225,9 +225,9 @@ def sweep(
         )
 
     # One at a time on a CPU: a user's orthogonal initialiser can deadlock LAPACK under vmap.
-    size = 1 if spread.on_cpu else spread.chunk_size
-    build = partial(spread.compile, lambda run: runner.init(*run), size)
-    init = runner.placement.cached(("init", spread), build)
+    size = 1 if layout.on_cpu else layout.chunk_size
+    build = partial(layout.compile, lambda run: runner.init(*run), size)
+    init = runner.placement.cached(("init", layout), build)
     states = init((_seeds(key, shape), stacked, stacked_params))
     kept: dict[str, Any] = dict(_trainer=trainer, _chunk_size=chunk_size, _mesh=mesh)
     result = SweepResult(states=states, metrics={}, _starts=_adapted_starts(stacked), **kept)
@@ -235,8 +235,8 @@ def sweep(
 
 
 def _adapted_starts(stacked: Algorithm) -> tuple[tuple[str, tuple[Any, ...]], ...]:
-    columns = varied(stacked, None) if stacked._adapted_fields else {}
-    return tuple((name, tuple(x)) for name, x in columns.items() if name in stacked._adapted_fields)
+    columns = varied(stacked, None) if (adapted := adapted_fields(stacked)) else {}
+    return tuple((name, tuple(x)) for name, x in columns.items() if name in adapted)
 
 
 def _joined(old: Metrics, new: Metrics) -> Metrics:
@@ -258,11 +258,11 @@ def _seeds(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
 
 
 def _check_memory(
-    runner: PureRunner, spread: Spread, algorithm: Algorithm, num_iterations: int
+    runner: PureRunner, layout: RunLayout, algorithm: Algorithm, num_iterations: int
 ) -> None:
-    local, footprint = len(spread.local_devices), runner.footprint
+    local, footprint = len(layout.local_devices), runner.footprint
     each = 2 * footprint.state + num_iterations * footprint.metrics
-    needed = spread.num_runs * each * local / len(spread.devices)
-    needed += local * spread.chunk_size * (spread.working_bytes + footprint.shuffle(algorithm))
+    needed = layout.num_runs * each * local / len(layout.devices)
+    needed += local * layout.chunk_size * (layout.working_bytes + footprint.shuffle(algorithm))
     remedy = "lower chunk_size, the number of runs, the batch or num_epochs"
-    memory.check_memory(needed, local, f"a sweep of {spread.num_runs} runs", remedy)
+    memory.check_memory(needed, local, f"a sweep of {layout.num_runs} runs", remedy)

@@ -162,7 +162,7 @@ class Trainer:
         `state` stays usable. Runs of any length share one compiled program, and one of 0
         iterations only compiles it; on a host environment that ends the episodes under way.
         """
-        state = self._adopt(state)
+        state = self._checked(state)
         check_int("num_iterations", num_iterations, 0)
         check_env_params(self._runner.env, state.env_params)
         request = f"the metrics of num_iterations={num_iterations}"
@@ -173,15 +173,16 @@ class Trainer:
     def collect(self, state: TrainState) -> tuple[TrainState, Trajectory]:
         """One rollout, with leaves `[T, B, ...]`: `obs` as the network saw it, rewards unscaled.
 
-        With `A` agents the leaves are `[T, B × A, ...]`, one environment's agents side by side.
+        Its `raw_obs` and `raw_next_obs` are as the task gave them. With `A` agents the leaves are
+        `[T, B × A, ...]`, one environment's agents side by side.
         """
-        state = self._adopt(state)
+        state = self._checked(state)
         check_env_params(self._runner.env, state.env_params)
         return self._runner.collect(state)
 
     def update(self, state: TrainState, trajectory: Trajectory) -> tuple[TrainState, Metrics]:
         """Learns from what `collect` gave, once for each `collect`. The metrics are scalars."""
-        state, runner = self._adopt(state), self._runner
+        state, runner = self._checked(state), self._runner
 
         def update(state: TrainState, trajectory: Trajectory) -> tuple[TrainState, Metrics]:
             state, metrics = runner.update(state, runner.updater.derive(state, trajectory))
@@ -189,7 +190,7 @@ class Trainer:
 
         roles = [STATE, TRAJECTORY], (STATE, Role.WHOLE)
         program = self._placement.program("update", update, *roles)
-        return program(state, checked(trajectory, state.algorithm.vtrace))
+        return program(state, _checked_steps(state, trajectory))
 
     def advantages(self, state: TrainState, trajectory: Trajectory) -> tuple[jax.Array, jax.Array]:
         """The advantages and the critic's targets that `update` would use, each `[T, B]`.
@@ -197,7 +198,7 @@ class Trainer:
         They come from the scaled rewards, and are not yet standardised. The algorithm's
         `prepare` is called, and its changes to the state are dropped.
         """
-        state, runner = self._adopt(state), self._runner
+        state, runner = self._checked(state), self._runner
 
         def estimate(state: TrainState, trajectory: Trajectory) -> Estimate:
             steps = runner.updater.derive(state, trajectory)
@@ -205,7 +206,7 @@ class Trainer:
             return Estimate(batch.advantage, batch.target)
 
         program = self._placement.program("advantages", estimate, [STATE, TRAJECTORY], Role.COLUMNS)
-        return program(state, checked(trajectory, state.algorithm.vtrace))
+        return program(state, _checked_steps(state, trajectory))
 
     def evaluate(
         self,
@@ -327,7 +328,7 @@ class Trainer:
             greedy=greedy,
         )
 
-    def _adopt(self, state: TrainState) -> TrainState:
+    def _checked(self, state: TrainState) -> TrainState:
         """Refuses a state that a trainer with these options could not have made."""
         setup = self._runner.setup
         if not isinstance(state, TrainState):
@@ -349,10 +350,17 @@ class Trainer:
             if ours != theirs:
                 raise ValueError(f"state was made with {name}={theirs}, but the trainer has {ours}")
         acting = (state.acting or weights_of(state)) if setup.overlap else None
-        return self._runner.updater.adopt(replace_unchecked(state, acting=acting))
+        return self._runner.updater.widened(replace_unchecked(state, acting=acting))
 
     @functools.cached_property
     def _has_obs_stats(self) -> bool:
         # A lone array of integers has no statistics, whatever the option.
         setup, obs = self._runner.setup, self._runner.example_obs
         return setup.normalize_obs and jax.eval_shape(initial_obs_stats, obs) is not None
+
+
+def _checked_steps(state: TrainState, trajectory: Trajectory) -> Trajectory:
+    steps = checked(trajectory, state.algorithm.vtrace)
+    # Normalised observations must not pass for raw ones.
+    is_unknown = steps._raw is None and jax.tree.leaves(state.obs_stats)
+    return steps.replace(_raw=()) if is_unknown else steps

@@ -11,7 +11,14 @@ import numpy as np
 from rljax._core.records import PyTree
 from rljax._core.spaces import Box, check_space
 from rljax._core.trees import is_key, named_entries, same_structure
-from rljax.envs._probing import Shape, agent_axis, random_action, zero_action
+from rljax.envs._probing import (
+    Shape,
+    agent_axis,
+    check_rows,
+    check_step,
+    random_action,
+    zero_action,
+)
 from rljax.envs._protocol import HostEnv, TimeStep
 from rljax.envs._wrapper import has
 
@@ -86,18 +93,9 @@ def _play_pure(env: Any) -> list[TimeStep]:
 def _check_agents(space: PyTree, obs: PyTree, name: str, agents: Shape, *, acts: bool) -> None:
     if not agents:
         return _check_obs(space, obs, name, acts=acts)
-    for path, x in jax.tree.leaves_with_path(obs):
-        _expect(
-            x.shape[:1] == agents,
-            f"reward must be a scalar, got {agents}. Or, with an agent for each reward, every leaf "
-            f"of obs must start with that axis, but {name}{jax.tree_util.keystr(path)} has shape "
-            f"{x.shape}.",
-        )
+    check_rows(obs, agents)
     active = named_entries(obs).get("active")
     active = np.ones(agents, bool) if active is None else np.asarray(active)
-    _expect(
-        active.shape == agents, f"{name}['active'] must have shape {agents}, got {active.shape}."
-    )
     _expect(np.isin(active, (0, 1)).all(), f"{name}['active'] must be true or false, got {active}.")
     for i, view in enumerate(_rows(obs, *agents)):
         _check_obs(space, view, f"agent {i}'s row of {name}", acts=acts and bool(active[i]))
@@ -165,15 +163,7 @@ def _check_timestep(timestep: Any, agents: Shape = ()) -> bool:
     named = isinstance(info, dict) and all(isinstance(name, str) for name in info)
     _expect(named, "info must be None or a flat dict from names to scalars.")
     flags = {"terminated": timestep.terminated, "truncated": timestep.truncated}
-    shape = timestep.reward.shape
-    expected = (
-        f"have shape {agents}, as the actions do" if agents else "be a scalar, or [A] for A agents"
-    )
-    _expect(shape == agents, f"reward must {expected}, got {shape}.")
-    scalars = {**flags, **{f"info[{k!r}]": x for k, x in info.items()}}
-    for name, x in scalars.items():
-        shape = getattr(x, "shape", type(x).__name__)
-        _expect(shape == (), f"{name} must be a scalar, got {shape}.")
+    check_step(timestep, agents)
     for name, x in flags.items():
         _expect(float(x) in (0, 1), f"{name} must be true or false, got {x}.")
     _expect(np.isfinite(timestep.reward).all(), f"reward is {timestep.reward}.")

@@ -1,4 +1,4 @@
-"""Actions to try an environment with, and what a first step shows of its agents."""
+"""Actions to try an environment with, what a first step shows of its agents, and its checks."""
 
 import math
 from collections.abc import Callable
@@ -27,20 +27,59 @@ def zero_action(space: PyTree, leading: Shape) -> PyTree:
     return jax.tree.map(zeros, space)
 
 
-def random_action(
-    rng: np.random.Generator, space: PyTree, obs: PyTree, leading: Shape = ()
-) -> PyTree:
-    """A random action that is legal, if any is. It and `obs` have the axes `leading` in front."""
+def random_action(source: Any, space: PyTree, obs: PyTree, leading: Shape = ()) -> PyTree:
+    """A random action that is legal, if any is. It and `obs` have the axes `leading` in front.
 
-    def draw(part: Discrete | Box, legal: Any) -> np.ndarray:
-        if isinstance(part, Box):
-            noise = rng.normal(size=(*leading, *part.shape))
-            return np.asarray(np.clip(noise, part.low, part.high), np.float32)
-        scores = rng.random((*leading, part.n)) + (0 if legal is None else np.asarray(legal, bool))
-        return np.asarray(scores.argmax(-1), np.int32)
+    `source` is a key, or on the host a NumPy generator. A `Box` gets a standard normal within its
+    bounds, or from a key a uniform draw wherever both bounds are finite.
+    """
+    structure: Any
+    parts, structure = jax.tree.flatten(space)
+    mask, on_host = named_entries(obs).get("action_mask"), isinstance(source, np.random.Generator)
+    masks = [None] * len(parts) if mask is None else structure.flatten_up_to(mask)
 
-    mask = named_entries(obs).get("action_mask")
-    return jax.tree.map(draw, space, jax.tree.map(lambda _: None, space) if mask is None else mask)
+    def draw(own: Any, part: Discrete | Box, legal: Any) -> Any:
+        if isinstance(part, Discrete):
+            shape = (*leading, part.n)
+            scores = own.random(shape) if on_host else jax.random.uniform(own, shape)
+            return (scores + (0 if legal is None else legal != 0)).argmax(-1).astype("int32")
+        shape = (*leading, *part.shape)
+        if on_host:
+            return np.asarray(np.clip(own.normal(size=shape), part.low, part.high), np.float32)
+        low, high = (jnp.broadcast_to(x, shape) for x in (part.low, part.high))
+        uniform = jax.random.uniform(own, shape, jnp.float32, low, high)
+        normal = jnp.clip(jax.random.normal(own, shape, jnp.float32), low, high)
+        return jnp.where(jnp.isfinite(high - low), uniform, normal)
+
+    sources = [source] * len(parts) if on_host else jax.random.split(source, len(parts))
+    return structure.unflatten(map(draw, sources, parts, masks))
+
+
+def check_step(step: Any, agents: Shape) -> None:
+    """Refuses one environment's step if an array has the wrong axes. Only its shapes count."""
+    scalars = {"terminated": step.terminated, "truncated": step.truncated}
+    scalars |= {f"info[{name!r}]": x for name, x in (step.info or {}).items()}
+    for name, x in scalars.items():
+        if (shape := getattr(x, "shape", type(x).__name__)) != ():
+            raise ValueError(f"env.step's {name} must be a scalar, got {shape}")
+    if step.reward.shape != agents:
+        wanted = f"have shape {agents}, as the actions do" if agents else "be a scalar"
+        raise ValueError(f"env.step's reward must {wanted}, got {step.reward.shape}")
+    check_rows(step.obs, agents)
+
+
+def check_rows(obs: PyTree, agents: Shape) -> None:
+    """Likewise for an observation, which has a row for each agent."""
+    for path, x in jax.tree.leaves_with_path(obs):
+        if x.shape[: len(agents)] != agents:
+            raise ValueError(
+                f"env.step's reward must be a scalar, got shape {agents}. Or, with an agent for "
+                "each reward, every leaf of obs must start with that axis, but "
+                f"obs{jax.tree_util.keystr(path)} has shape {x.shape}"
+            )
+    active = named_entries(obs).get("active")
+    if agents and active is not None and active.shape != agents:
+        raise ValueError(f"obs['active'] must have shape {agents}, got {active.shape}")
 
 
 def agent_axis(first_step: Callable[[Shape], TimeStep], obs: PyTree) -> Shape:

@@ -58,15 +58,15 @@ class Env(Protocol):
         """Returns the next `env_state` and what followed `action`."""
 
 
-class HasCodes:
+class HasSpace:
     """An adapter that knows its task's observation space.
 
     Attributes:
-        codes: The `keystr` paths of the uint8 entries whose declared bound shows them to be no
+        non_pixels: The `keystr` paths of the uint8 entries whose declared bound shows them to be no
             pixels.
     """
 
-    codes: frozenset[str] = frozenset()
+    non_pixels: frozenset[str] = frozenset()
 
 
 class Simulator(Protocol):

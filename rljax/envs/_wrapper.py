@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import jax
 
 from rljax._core.records import PyTree
-from rljax.envs._protocol import Env, HasCodes, HostEnv, TimeStep
+from rljax.envs._protocol import Env, HasSpace, HostEnv, TimeStep
 
 T = TypeVar("T")
 
@@ -68,11 +68,11 @@ class Wrapper:
         return copy_with(self, **dict.fromkeys(["env", *same], with_params(self.env, params)))
 
 
-def codes_of(env: Any) -> frozenset[str]:
-    """See `HasCodes`. A wrapper is taken to leave an entry's meaning to its name."""
+def non_pixels_of(env: Any) -> frozenset[str]:
+    """Those of the adapter inside any wrappers, which are assumed not to rename entries."""
     while isinstance(env, Wrapper):
         env = env.env
-    return env.codes if isinstance(env, HasCodes) else frozenset()
+    return env.non_pixels if isinstance(env, HasSpace) else frozenset()
 
 
 def with_params(env: Any, params: PyTree) -> Env:

@@ -93,9 +93,9 @@ def test_padding_changes_nothing(options):
         LEARNER.update(KEY, state, steps) for steps in (packed, padded)
     )
     assert_close((actual.params, metrics), (expected.params, expected_metrics))
-    if state.baseline is not None:
+    if state.learned:
         x = features(packed.obs[:, 0], np.concatenate([np.arange(n) for n in [1, 5, 3, 7]]))
-        assert_close(x @ actual.baseline, x @ expected.baseline, 2e-2)
+        assert_close(x @ actual.learned["baseline"], x @ expected.learned["baseline"], 2e-2)
 
 
 def test_the_linear_baseline_starts_at_zero_and_is_refitted_by_least_squares():
@@ -108,10 +108,10 @@ def test_the_linear_baseline_starts_at_zero_and_is_refitted_by_least_squares():
     assert_close(metrics["value_loss"], (returns**2).mean() / 2)
     x = features(steps.obs, np.arange(50)[:, None] + never).reshape(400, -1)
     fitted = x @ np.linalg.lstsq(x, returns.ravel())[0]
-    assert_close(x @ state.baseline, fitted, 2e-2)
+    assert_close(x @ state.learned["baseline"], fitted, 2e-2)
 
     after, _ = LEARNER.update(KEY, state, steps.replace(reward=steps.reward + np.inf))
-    assert_close(after.baseline, state.baseline, 0)
+    assert_close(after.learned["baseline"], state.learned["baseline"], 0)
 
 
 def test_contradictory_options_are_refused_with_the_reason():

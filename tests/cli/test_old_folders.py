@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from gymnasium.envs.classic_control import CartPoleEnv
+from jax.flatten_util import ravel_pytree
 
 import rljax
 from rljax._runs import objects
@@ -45,7 +46,9 @@ def test_it_evaluates_as_it_did_and_trains_on(cli, tmp_path, monkeypatch, name):
     before, after = tensors(old), tensors(folder)
     updates = before["opt_state/0/count"] // before["iteration"]
     assert after["opt_state/0/count"] == before["opt_state/0/count"] + updates
-    assert (after["opt_state/0/nu"] >= 0.998**updates * before["opt_state/0/nu"]).all()
+    moments = [rljax.load_run(x)[1].opt_state[0].nu for x in (old, folder)]
+    first, second = (ravel_pytree(x)[0] for x in moments)
+    assert (first == before["opt_state/0/nu"]).all() and (second >= 0.998**updates * first).all()
     rows, (*kept, new) = read_csv(old / "metrics.csv"), read_csv(folder / "metrics.csv")
     assert [{key: row[key] for key in rows[0]} for row in kept] == rows
     assert np.isfinite(list(new.values())).all()

@@ -44,7 +44,7 @@ def test_a_final_observation_may_allow_no_action():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: {"reward": jnp.ones(1)}, r"reward must be a scalar, got \(1,\)"),
+        (lambda x: {"reward": jnp.ones(1)}, r"reward must be a scalar, got shape \(1,\)"),
         (lambda x: {"reward": 1 / (x - 3)}, "reward is inf"),
         (lambda x: {"terminated": jnp.zeros(2, bool)}, "terminated must be a scalar"),
         (lambda x: {"truncated": 0.5}, "truncated must be true or false"),

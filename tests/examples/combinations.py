@@ -20,20 +20,21 @@ def small_gru(env, **options):
 
 
 def trained(state):
-    return state.params, state.learned
+    return state.params, state.learned, state.env_params
 
 
-def check_combinations(env, network, settings, folder):
+def check_combinations(env, network, settings, folder, env_params=None, **options):
     """Takes two settings, and returns the last one's state after two iterations on a mesh."""
-    lone = rljax.Trainer(env, network, **SIZES)
-    lone_start = lone.init(jax.random.split(KEY, 1)[0], settings[1])
+    lone = rljax.Trainer(env, network, **SIZES | options)
+    lone_start = lone.init(jax.random.split(KEY, 1)[0], settings[1], env_params=env_params)
     whole, _ = lone.run(lone_start, 4)
-    result = rljax.sweep(KEY, lone, settings, num_seeds=1, num_iterations=4)
+    each = env_params and [env_params] * 2
+    result = rljax.sweep(KEY, lone, settings, num_seeds=1, num_iterations=4, env_params=each)
     assert_close(trained(result.member(1, 0)), trained(whole), 1e-4)
     assert distance(result.member(0, 0).params, whole.params) > 1e-3
 
-    split = rljax.Trainer(env, network, **SIZES, mesh=mesh_of((4,), "Explicit"))
-    start = split.init(KEY, settings[1])
+    split = rljax.Trainer(env, network, **SIZES | options, mesh=mesh_of((4,), "Explicit"))
+    start = split.init(KEY, settings[1], env_params=env_params)
     (first, _), (second, metrics) = split.run(start, 1), split.run(start, 2)
     assert not metrics["skipped_updates"].any()
     rljax.save(folder / "first", first)

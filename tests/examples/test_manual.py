@@ -9,6 +9,7 @@ from tests.support import ROOT, run_python
 
 PAGE = (ROOT / "docs" / "examples.md").read_text()
 NAMES = ["rnd", "lagrangian", "popart", "pqn", "self_play", "team"]
+NAMES += ["distillation", "symmetry", "curriculum", "ppg"]
 
 
 def test_each_excerpt_is_a_part_of_its_sections_file():
@@ -17,7 +18,9 @@ def test_each_excerpt_is_a_part_of_its_sections_file():
         for excerpt in re.findall("^```python\n(.*?)^```", section, re.M | re.S):
             (name,) = re.findall(r"\]\(\.\./examples/(\w+)\.py\)", section)
             source = (ROOT / "examples" / f"{name}.py").read_text()
-            assert any(f"\n{textwrap.indent(excerpt, ' ' * n)}" in source for n in (0, 4, 8)), name
+            assert any(f"\n{textwrap.indent(excerpt, ' ' * n)}" in source for n in (0, 4, 8, 12)), (
+                name
+            )
             quoted.add(name)
     assert quoted == set(NAMES)
 

@@ -24,7 +24,9 @@ def features(params, x):
 
 
 def errors(params, obs):
-    target, guess = (features(params[name], obs) for name in ("rnd_target", "rnd_predictor"))
+    target, guess = (
+        features(params[name], obs.clip(-5, 5)) for name in ("rnd_target", "rnd_predictor")
+    )
     return ((guess - 100 * target) ** 2).mean(-1)
 
 
@@ -37,6 +39,7 @@ def test_two_updates_match_a_loop():
     state, running, seen = trainer.init(KEY, Recorded(**options, **ONE_STEP)), np.zeros(B), []
     for seed in range(2):
         steps, params = critics.masked_steps(seed), state.params
+        steps.next_obs[-1] *= 20  # Beyond the paper's clip.
         error = errors(params, steps.next_obs)
         value, after = (linear_value(params["rnd_critic"], x) for x in (steps.obs, steps.next_obs))
         for b in range(B):

@@ -103,29 +103,18 @@ def test_a_broken_hook_is_told_what_is_wrong(finish, message):
         jax.eval_shape(lambda: update(Broken(), random_trajectory()))
 
 
-def test_a_field_with_the_name_of_a_hook_stays_a_field():
-    class Old(rljax.PPO):
-        learned: float = 2.0
-        prepare: bool = rljax.static(True)
-        finish: object = rljax.static(abs)
-        init_state: float = 0.5
-        make_optimizer: str = rljax.static("no")
-
-        def loss(self, *arguments):
-            loss, metrics = super().loss(*arguments)
-            return loss * self.finish(self.learned * self.init_state * self.prepare), metrics
-
-    steps = random_trajectory()
-    assert_close(
-        update(Old(**ONE_STEP), steps)[0].params, update(rljax.PPO(**ONE_STEP), steps)[0].params
-    )
+@pytest.mark.parametrize("name", ["learned", "prepare", "finish", "init_state", "make_optimizer"])
+def test_a_field_with_the_name_of_a_hook_is_refused(name):
+    kind = type("Mine", (rljax.PPO,), {"__annotations__": {name: float}, name: 0.5})
+    with pytest.raises(TypeError, match=f"{name} is a name of Algorithm's own"):
+        kind()
 
 
 def test_a_declared_baseline_is_honoured_and_a_misspelt_one_refused():
     class Mine(rljax.PPO):
         baseline: str = rljax.static("linear")
 
-    assert update(Mine(), random_trajectory())[0].baseline.any()
+    assert update(Mine(), random_trajectory())[0].learned["baseline"].any()
     with pytest.raises(ValueError, match=r"baseline.*'linaer'"):
         Mine(baseline="linaer")
 
@@ -201,7 +190,7 @@ def test_a_frozen_leaf_is_in_no_norm_and_comes_back_as_the_same_array(placement,
     lone = rljax.Learner(with_base(linear.NETWORK))
     rljax.save(tmp_path / "state", state)
     loaded = rljax.load(tmp_path / "state", like=jax.eval_shape(lone.init, KEY, ppo, OBS))
-    assert_close(loaded.opt_state, expected.opt_state)
+    assert_close(*(jax.tree.leaves(x.opt_state) for x in (loaded, expected)))
 
 
 def test_the_optimiser_sees_none_for_a_frozen_leaf_and_a_hook_may_replace_it():

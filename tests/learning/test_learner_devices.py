@@ -48,7 +48,7 @@ def test_one_step_on_four_devices_equals_the_step_on_one(how, algorithm):
     start = jax.device_get(linear.LEARNER.init(KEY, algorithm, OBS))
     state, metrics = on_devices(NETWORK, how)(KEY, start, steps)
     assert_close((state.params, metrics), (expected.params, expected_metrics))
-    assert_close(state.baseline, expected.baseline, 5e-2)
+    assert_close(state.learned, expected.learned, 5e-2)
 
 
 def test_the_mean_is_over_steps_and_not_over_devices():

@@ -50,8 +50,7 @@ def test_packed_parameters_take_the_step_of_the_pytree(monkeypatch):
     expected, metrics = LEARNER.update(KEY, packed, steps)
     monkeypatch.setattr(module, "MAX_PACKED", 0)
     by_leaf, own_metrics = rljax.Learner(NETWORK).update(KEY, packed, steps)
-    assert by_leaf.opt_state[0].mu.keys() == {"v", "w"} and expected.opt_state[0].mu.shape == (15,)
-    assert_close((by_leaf.params, own_metrics), (expected.params, metrics))
+    assert_close((by_leaf, own_metrics), (expected, metrics))
     assert distance(by_leaf.params, packed.params) > 0.01
 
 

@@ -88,10 +88,20 @@ def frozen():
     return trainer, Tuned(learning_rate=0.01, num_minibatches=1, num_epochs=2), observations(env)
 
 
+def wrapped():
+    """Only a bare built-in network standardised its integers."""
+    env = Heater()
+    inner = rljax.mlp(env.action_space, hidden_sizes=(4,))
+    network = rljax.Network(lambda *x: [inner.init(*x)], lambda p, obs: inner.apply(p[0], obs))
+    trainer = rljax.Trainer(env, network, rollout_length=8, normalize_obs=True)
+    return trainer, rljax.PPO(num_minibatches=1, num_epochs=2), observations(env)
+
+
 # Each gives a trainer, an algorithm and three observations.
 TRAINERS = {
     "integers": lambda: recipe(Dial(), rljax.mlp, hidden_sizes=(16,)),
     "frozen": frozen,
+    "wrapped": wrapped,
     "channels_first": lambda: recipe(
         Screen(), rljax.cnn, normalize_obs=False, convolutions=((2, 2, 16),), hidden_sizes=(4,)
     ),
@@ -104,6 +114,8 @@ def write():
         trainer, algorithm, obs = make()
         state, _ = trainer.run(trainer.init(jax.random.key(0), algorithm), 5)
         rljax.save(FOLDER / f"trainer-{name}.safetensors", state)
+        if name == "wrapped":
+            rljax.save(FOLDER / "collected.safetensors", trainer.collect(state))
         expected[f"trainer-{name}"] = behaviour(*trainer.policy(state), obs)
     for name, words in COMMANDS.items():
         run_command(words, FOLDER / name)

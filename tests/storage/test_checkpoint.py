@@ -9,14 +9,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import safetensors.numpy
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import rljax
 from rljax import load, save
-from rljax._learning.state import LearnerState
 from tests.storage import released
 
 
@@ -271,32 +269,6 @@ def test_only_reads_some_fields_and_keeps_the_rest(path):
             load(path, like=like, only=only)
 
 
-@pytest.mark.parametrize("runs", [(), (2, 3)])
-@pytest.mark.parametrize("lone", [False, True])
-def test_flat_moments_and_those_for_each_leaf_stand_in_for_each_other(path, runs, lone):
-    params = {"z": jnp.arange(6.0).reshape(2, 3), "a": [jnp.full(2, 8, jnp.bfloat16), jnp.ones(())]}
-    params = params["z"] if lone else params
-
-    def state(optimizer, scale):
-        # These moments are exact in bfloat16.
-        grads = jax.tree.map(lambda x: x * scale, params)
-        moments = optimizer.update(grads, optimizer.init(params))[1]
-        one = LearnerState(
-            params=params, opt_state=moments, algorithm=rljax.PPO(), iteration=0, learned={}
-        )
-        factors = np.arange(1, 1 + np.prod(runs, dtype=int)).reshape(runs)
-        return {
-            "in": jax.tree.map(
-                lambda x: np.multiply.outer(factors, x).astype(np.asarray(x).dtype), one
-            )
-        }
-
-    apart = optax.adam(1.0, b1=0.5, b2=0.5)
-    for saved, wanted in [(apart, optax.flatten(apart)), (optax.flatten(apart), apart)]:
-        save(path, state(saved, 1))
-        assert_identical(load(path, like=state(wanted, 0)), state(wanted, 1))
-
-
 def test_a_url_goes_through_fsspec(tmp_path, monkeypatch):
     fsspec = pytest.importorskip("fsspec")
     monkeypatch.chdir(tmp_path)
@@ -413,7 +385,6 @@ def test_a_learner_moves_between_one_device_and_sharded_parameters(path):
     key, network = jax.random.key(0), rljax.mlp(rljax.Discrete(2), hidden_sizes=(4,))
     sharded = rljax.Learner(network, mesh=jax.make_mesh((2,), ("x",)), param_specs=specs)
     like = sharded.init(key, state.algorithm, np.zeros(3, np.float32))
-    assert len(jax.tree.leaves(like.opt_state)) > len(jax.tree.leaves(state.opt_state))
     state, _ = learner.update(key, state, trajectory)
     save(path, state)
     save(path, sharded.update(key, load(path, like=like), trajectory)[0])

@@ -11,26 +11,19 @@ import safetensors.numpy
 import rljax
 from rljax._runs import schema
 from rljax._storage import migrations
-from rljax._storage.leaves import named_leaves
 from tests.storage import released
 from tests.storage.released import FOLDER
+from tests.storage.test_version_2 import assert_whole
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
-
-
-def assert_whole(state, path):
-    """Every tensor of the file is in the state."""
-    leaves = named_leaves(state)
-    for name, tensor in safetensors.numpy.load_file(path).items():
-        leaf = jax.random.key_data(leaves[name]) if name.endswith("key") else leaves[name]
-        np.testing.assert_array_equal(leaf, tensor, err_msg=name)
 
 
 def assert_moments_go_on(before, after):
     """Adam's second moment keeps 0.999 of itself in a step."""
     (before, *_), (after, *_) = before.opt_state, after.opt_state
     np.testing.assert_array_equal(after.count, before.count + 1)
-    assert before.nu.any() and (after.nu >= 0.998 * before.nu).all()
+    before, after = (np.array(released.flat(x.nu)) for x in (before, after))
+    assert before.any() and (after >= 0.998 * before).all()
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +65,7 @@ def test_a_learner_state_takes_the_step_that_it_would_have():
 def test_a_sweep_loads_into_one_of_no_iterations(trainer):
     like = jax.eval_shape(lambda: released.sweep(trainer, 0))
     result = rljax.load(FOLDER / "sweep.safetensors", like=like)
-    assert_whole(result, FOLDER / "sweep.safetensors")
+    assert_whole(result, FOLDER / "sweep.safetensors", run_axes=2)
     assert {x.shape for x in result.metrics.values()} == {(2, 2, 3)}
     assert np.isnan(result.metrics["info_sum/illegal_actions"]).all()
     returns = released.returns(trainer, result.member(1, 1))

@@ -43,3 +43,13 @@ def test_a_state_trains_on(name):
         bonus = state.learned["bonus"]
         assert abs(bonus) > 0.1
         assert_close(later.learned["bonus"], bonus + 0.01 * (1 - metrics["entropy"][0]))
+
+
+@pytest.mark.slow
+def test_a_collected_rollout_opens_whole_and_is_learnt_from():
+    (trainer, state, _), path = open_trainer("wrapped"), FOLDER / "collected.safetensors"
+    loaded = rljax.load(path, like=jax.eval_shape(trainer.collect, state))
+    assert_whole(loaded, path)
+    assert_trained_on(state, trainer.update(*loaded)[0])
+    with pytest.raises(ValueError, match="raw_obs is unknown"):
+        assert loaded[1].raw_obs

@@ -99,7 +99,9 @@ def test_act_reads_a_simulators_own_observation_as_evaluate_does():
 def test_normalize_obs_names_the_integers_that_it_leaves():
     env = Guess(lambda coin: {"count": coin, "x": 1.0 * coin, "flag": coin > 0})
     network = rljax.mlp(env.action_space)
-    own = rljax.Network(network.init, lambda params, obs: network.apply(params, obs))
+    own = rljax.Network(
+        lambda key, obs: jnp.ones(2), lambda params, obs: (rljax.Categorical(params), None)
+    )
     jax.eval_shape(rljax.Trainer(env, network, normalize_obs=True).init, KEY, VPG)
     trainer = rljax.Trainer(env, own, normalize_obs=True)
     with pytest.warns(UserWarning, match=r"integers in obs\['count'\] as"):

@@ -35,14 +35,14 @@ def feature_dtype(dtype: Any, ndim: int) -> type:
     return np.uint8 if dtype == np.uint8 and ndim >= 2 else np.float32
 
 
-def codes(space: Any, path: str = "") -> frozenset[str]:
+def non_pixels(space: Any, path: str = "") -> frozenset[str]:
     """The `keystr` paths of the uint8 images that are declared to stay below 255."""
     if kind(space) in ("Dict", "Tuple"):
         parts = space.spaces.items() if kind(space) == "Dict" else enumerate(space.spaces)
-        return frozenset().union(*(codes(part, f"{path}[{name!r}]") for name, part in parts))
+        return frozenset().union(*(non_pixels(part, f"{path}[{name!r}]") for name, part in parts))
     is_image = kind(space) == "Box" and feature_dtype(space.dtype, len(space.shape)) == np.uint8
-    is_code = is_image and not is_traced(space.high) and np.max(np.asarray(space.high)) < 255
-    return frozenset([path] if is_code else [])
+    is_small = is_image and not is_traced(space.high) and np.max(np.asarray(space.high)) < 255
+    return frozenset([path] if is_small else [])
 
 
 def observation_encoder(space: Any, xp: Any, layout: Layout = lambda _: None) -> Convert:

@@ -19,9 +19,9 @@ from rljax.envs._adapters.host.observations import (
     split_mask,
 )
 from rljax.envs._adapters.host.scalars import Columns, Info, columns, reward_and_flags
-from rljax.envs._adapters.spaces import action_decoder, codes, kind, observation_encoder
+from rljax.envs._adapters.spaces import action_decoder, kind, non_pixels, observation_encoder
 from rljax.envs._probing import Shape, random_action
-from rljax.envs._protocol import HasCodes, HostEnv, TimeStep
+from rljax.envs._protocol import HasSpace, HostEnv, TimeStep
 from rljax.envs._wrapper import layers
 
 # The trial run stops at the first episode end after the first number of steps, or at the second.
@@ -198,7 +198,7 @@ class VectorSimulator:
         return self._observe(raw, info.get("final_info", {}))
 
 
-class VectorEnv(HostEnv, HasCodes):
+class VectorEnv(HostEnv, HasSpace):
     """A host environment from a factory. It learns its shapes and `info` from a trial episode."""
 
     def __init__(
@@ -223,7 +223,7 @@ class VectorEnv(HostEnv, HasCodes):
         self.action_space = trial.action_space
         self._feature_space, self._layout = trial.feature_space, trial.known_layout
         is_wrapped = isinstance(obs, dict) and kind(trial.feature_space) != "Dict"
-        self.codes = codes(trial.feature_space, "['observation']" if is_wrapped else "")
+        self.non_pixels = non_pixels(trial.feature_space, "['observation']" if is_wrapped else "")
         zero, no = np.zeros((), np.float32), np.zeros((), bool)
         self.example = TimeStep(
             obs=jax.tree.map(lambda x: x[0, ...], obs),

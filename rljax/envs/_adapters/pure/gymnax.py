@@ -15,9 +15,9 @@ from rljax._core.records import PyTree
 from rljax._core.trees import is_float, named_entries
 from rljax.envs._adapters.pure import base
 from rljax.envs._adapters.pure.base import Adapter, features, foreign_code, full_name
-from rljax.envs._adapters.spaces import action_decoder, codes, observation_encoder
+from rljax.envs._adapters.spaces import action_decoder, non_pixels, observation_encoder
 from rljax.envs._probing import zero_action
-from rljax.envs._protocol import Env, HasCodes, TimeStep
+from rljax.envs._protocol import Env, HasSpace, TimeStep
 from rljax.envs._validation import check_name, check_numbers, check_options, check_params, require
 from rljax.envs._wrapper import copy_with, defines, has, layers, owner
 
@@ -76,7 +76,7 @@ def refuse_unread_options(env: Any, options: Mapping[str, Any]) -> None:
         env._refuse_unread(options, env._env.default_params)
 
 
-class _Gymnax(Adapter, HasCodes):
+class _Gymnax(Adapter, HasSpace):
     def __init__(self, env: Any, params: Any) -> None:
         self._env, self._params = env, params
         check_numbers(named_entries(params))
@@ -85,7 +85,7 @@ class _Gymnax(Adapter, HasCodes):
         self.action_space, self._decode = action_decoder(env.action_space(params), jnp)
         space = base.if_implemented(lambda: env.observation_space(params))
         self._encode = features if space is None else observation_encoder(space, jnp)
-        self.codes = frozenset() if space is None else codes(space)
+        self.non_pixels = frozenset() if space is None else non_pixels(space)
 
     def with_params(self, params: Mapping[str, Any]) -> "_Gymnax":
         """This task with some of its real-valued parameters, or its time limit, replaced."""

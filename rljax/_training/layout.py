@@ -20,7 +20,7 @@ SMALL_RUN_BYTES, SMALL_RUNS_AT_ONCE = 2**19, 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class RunLayout:
     """How runs of `shape`, `[settings, seeds]`, are dealt out. The last one pads the table.
 
     Without a `mesh` they go over this process's devices, and the results come back to the first.
