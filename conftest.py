@@ -1,6 +1,7 @@
 """Set-up shared by the tests and the docstring examples."""
 
 import os
+from pathlib import Path
 
 import jax
 from hypothesis import settings
@@ -16,6 +17,15 @@ QUICK_COMPILER = [
 ]
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
 rljax.configure_cpu(4)
+
+# Every worker, every process that a test starts and every later run shares what was compiled.
+CACHE = {
+    "jax_compilation_cache_dir": str(Path(__file__).parent / ".pytest_cache" / "compiled"),
+    "jax_persistent_cache_min_compile_time_secs": 0.05,
+}
+for name, value in CACHE.items():
+    os.environ[name.upper()] = str(value)
+    jax.config.update(name, value)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
