@@ -53,6 +53,15 @@ ABLATIONS = {
     CAR: ["--warmup-steps None", "--initial-log-scale -0.7"],
     "pgx:tic_tac_toe --steps 3e5 --eval-episodes 1000": ["--entropy-coef 0.01"],
 }
+HELD_OUT = [
+    f"{task} --steps 5e6 --eval-episodes 5"
+    for task in (
+        *("gymnax:Asterix-MinAtar", "gymnax:FourRooms-misc", "jaxmarl:MPE_simple_reference_v3"),
+        *("envpool:Swimmer-v4", "envpool:Reacher-v4"),
+    )
+]
+# What the recipe takes for 1M steps.
+NARROW = "--num-envs 16 --num-minibatches 8 --barrier-coef None"
 SUITES: dict[str, list[Row]] = {
     "recipe": [*map(Row, ROBOTS), *(Row(x, 5) for x in (*SMALL, CAR))],
     "long": [
@@ -60,6 +69,7 @@ SUITES: dict[str, list[Row]] = {
         Row("gymnax:Breakout-MinAtar --steps 1e7"),
         *(Row(x.replace("1e6", "5e6")) for x in ROBOTS if "Hopper" not in x),
     ],
+    "held-out": [Row(f"{x} {flags}".strip(), 2) for x in HELD_OUT for flags in ("", NARROW)],
     "textbook": [Row(f"{x} --preset cleanrl") for x in (*ROBOTS, *SMALL)],
     "ablation": [
         Row(f"{task} {flags}".strip(), 2)
@@ -111,7 +121,14 @@ SUITES: dict[str, list[Row]] = {
     ],
 }
 # The recipe was chosen on seeds below 15 and from 100.
-FIRST_SEED = {"recipe": 20, "long": 20, "textbook": 10, "agents": 20, "ablation": 100}
+FIRST_SEED = {
+    "recipe": 20,
+    "long": 20,
+    "held-out": 20,
+    "textbook": 10,
+    "agents": 20,
+    "ablation": 100,
+}
 
 
 def last_episodes(run: curves.Run) -> float:

@@ -253,6 +253,15 @@ def test_a_game_of_real_actions_gets_no_bonus_that_would_blow_up_its_noise():
     assert choices.complete(task, {})["entropy_coef"] == 0
 
 
+def test_a_long_run_of_discrete_actions_gets_a_falling_barrier_in_place_of_the_bonus():
+    _, ppo, num_iterations = rljax.recipe(Clock(), 1e7)
+    assert [ppo.barrier_coef(i) for i in (0, num_iterations)] == pytest.approx([0.02, 0.002], 0.01)
+    assert ppo.entropy_coef == 0
+    for options in dict(steps=1e6), dict(entropy_coef=0.01), dict(network=linear()):
+        ppo = rljax.recipe(Clock(), **dict(steps=1e7) | options).algorithm
+        assert (ppo.barrier_coef, ppo.entropy_coef) == (None, 0.01)
+
+
 def test_a_game_is_known_by_rewards_that_cancel():
     envs = Bids(), Relay(), Copies(), Guess()
     assert [traits.traits_of(env).is_game for env in envs] == [True, False, False, False]

@@ -1,5 +1,7 @@
 """Proximal policy optimisation."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -27,7 +29,7 @@ class PPO(Algorithm):
     With ρ = π(a|s) / π_old(a|s), the loss of a step is
 
         -min(ρA, clip(ρ, 1 - ε, 1 + ε_high) A) + kl_coef KL(π_old || π)
-            + value_coef (V - target)² / 2 - entropy_coef H(π)
+            + value_coef (V - target)² / 2 - entropy_coef H(π) + barrier_coef KL(uniform || π)
 
     It has the fields of `Algorithm` and these, all traced; `None` turns each off.
 
@@ -42,6 +44,8 @@ class PPO(Algorithm):
         desired_kl: Adapt the learning rate before each minibatch's step but an update's first:
             divide it by 1.5 if the exact KL is above twice this, and multiply it by 1.5 if that is
             below half of this, but not past 1e-5 or 1e-2.
+        barrier_coef: The weight of KL(uniform || π) over the legal discrete actions, a log barrier
+            (Agarwal et al., 2021). Unlike the entropy bonus, it lasts as an action dies out.
 
     Example:
         >>> import rljax
@@ -57,11 +61,12 @@ class PPO(Algorithm):
     kl_coef: Real = None
     kl_coef_target: Real = None
     desired_kl: Real = None
+    barrier_coef: Real = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_ranges("clip_epsilon", "clip_epsilon_high", "value_clip_epsilon")
-        self._check_ranges("target_kl", "kl_coef", "kl_coef_target", "desired_kl")
+        self._check_ranges("target_kl", "kl_coef", "kl_coef_target", "desired_kl", "barrier_coef")
         refuse_zero("desired_kl", self.desired_kl, "would only ever lower the learning rate")
         if self.desired_kl is not None and is_schedule(self.learning_rate):
             raise ValueError("desired_kl adapts learning_rate, which must then be no schedule")
@@ -109,6 +114,8 @@ class PPO(Algorithm):
             metrics["kl"] = exact_kl(batch, out)
             metrics["kl_coef"] = self.kl_coef
             loss += self.kl_coef * metrics["kl"]
+        if self.barrier_coef is not None:
+            loss += self.barrier_coef * _barrier(out.distribution)
         return loss, metrics
 
     def _controllers(self) -> list[Controller]:
@@ -123,3 +130,12 @@ class PPO(Algorithm):
         if self.kl_coef_target is not None:
             controllers.append(AdaptivePenalty(target=self.kl_coef_target, coef=self.kl_coef))
         return controllers
+
+
+def _barrier(distribution: Any) -> jax.Array:
+    if (barrier := getattr(distribution, "_barrier", lambda: None)()) is None:
+        raise ValueError(
+            "barrier_coef needs a policy with an rljax.Categorical, but the network's is a "
+            f"{type(distribution).__name__}; pass barrier_coef=None"
+        )
+    return barrier

@@ -31,7 +31,7 @@ class Minibatch(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """What one minibatch hands to the next. The first two are packed."""
+    """What one minibatch hands to the next. The first two are as `Optimizer.step` takes them."""
 
     params: PyTree
     opt_state: PyTree
@@ -72,7 +72,7 @@ def run_epochs(key: jax.Array, batcher: Batcher, state: LearnerState, batch: Bat
         if minibatch.advantage is not None:
             part = part.replace(advantage=minibatch.advantage)
         objective = Objective(batcher, algorithm, state, minibatch.key, part)
-        gradient = objective.gradient(optimizer.unpack(now.params), optimizer.pack)
+        gradient = objective.gradient(optimizer.tree_of(now.params), optimizer.pack)
         metrics = gradient.metrics | {"grad_norm": optax.tree.norm(gradient.grads)}
 
         is_finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
@@ -93,9 +93,9 @@ def run_epochs(key: jax.Array, batcher: Batcher, state: LearnerState, batch: Bat
         report = Report(row=jnp.append(row, skipped.astype(dtype)), names=tuple(metrics))
         return Carry(new[0], new[1], plan.rate, controllers), report
 
-    packed = optimizer.pack(trained), optimizer.map_moments(optimizer.pack, state.opt_state)
+    rate = jnp.asarray(algorithm.learning_rate)
     controllers = [own.start() for own in algorithm._controllers()]
-    start = Carry(*packed, jnp.asarray(algorithm.learning_rate), controllers)
+    start = Carry(*optimizer.for_loop(trained, state.opt_state), rate, controllers)
     end, reports = jax.lax.scan(step, start, minibatches)
 
     # A finite gradient can still overflow in the optimiser. That undoes the whole update.
@@ -105,8 +105,7 @@ def run_epochs(key: jax.Array, batcher: Batcher, state: LearnerState, batch: Bat
     metrics["explained_variance"] = explained_variance(
         batch.value, batch.target, batch.mask, axis_name=batcher.placement.axis_name
     )
-    opt_state = optimizer.map_moments(optimizer.unpack, end.opt_state)
-    return Outcome(optimizer.unpack(end.params), opt_state, metrics, changes, has_stepped)
+    return Outcome(*optimizer.from_loop(end.params, end.opt_state), metrics, changes, has_stepped)
 
 
 def _minibatches(

@@ -1,7 +1,8 @@
 """Applies an algorithm's Optax optimiser, at a learning rate that may change at every step."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ MAX_PACKED = 2**18
 
 
 class Optimizer:
-    """It steps *packed* gradients and parameters: one vector if small, else the pytree itself.
+    """It takes *packed* gradients: one vector if small, else the pytree itself.
 
     `params` are the trained ones, of which only the shapes count.
     """
@@ -36,12 +37,16 @@ class Optimizer:
     def unpack(self, packed: PyTree) -> PyTree:
         return ravel_pytree(self._like)[1](packed) if self._packs else packed
 
-    def map_moments(self, function: Callable[[PyTree], PyTree], opt_state: PyTree) -> PyTree:
-        """To pack or unpack the moments, if the optimiser can take them packed."""
-        if not isinstance(self._build(current_algorithm(self._state).learning_rate), Elementwise):
-            return opt_state
-        moments, rest = opt_state
-        return moments._replace(mu=function(moments.mu), nu=function(moments.nu)), rest
+    def for_loop(self, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
+        """The two as `step` takes them: packed too, if the optimiser cannot tell."""
+        return self._converted(self.pack, params, opt_state)
+
+    def from_loop(self, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
+        return self._converted(self.unpack, params, opt_state)
+
+    def tree_of(self, params: PyTree) -> PyTree:
+        """From the parameters that `step` takes."""
+        return self.unpack(params) if self._is_elementwise else params
 
     def init(self, params: PyTree) -> PyTree:
         def init(rate: jax.Array) -> PyTree:
@@ -80,16 +85,22 @@ class Optimizer:
     ) -> tuple[PyTree, PyTree]:
         """The new parameters and state. `extras` serve line searches and plateau schedules."""
         with _explained():
-            optimizer = self._build(rate)
-            if isinstance(optimizer, Elementwise):
-                updates, opt_state = optimizer.update(grads, opt_state)
-                return optax.apply_updates(params, updates), opt_state
-            grads, tree = self.unpack(grads), self.unpack(params)
-            opt_state = self._renewed(opt_state, rate, tree)
-            updates, opt_state = optax.with_extra_args_support(optimizer).update(
-                grads, opt_state, tree, grad=grads, **extras
-            )
-            return optax.apply_updates(params, self.pack(updates)), opt_state
+            optimizer = optax.with_extra_args_support(self._build(rate))
+            grads = grads if self._is_elementwise else self.unpack(grads)
+            opt_state = self._renewed(opt_state, rate, params)
+            updates, opt_state = optimizer.update(grads, opt_state, params, grad=grads, **extras)
+            return optax.apply_updates(params, updates), opt_state
+
+    def _converted(self, change: Any, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
+        if not self._is_elementwise:
+            return params, opt_state
+        moments, rest = opt_state
+        moments = moments._replace(mu=change(moments.mu), nu=change(moments.nu))
+        return change(params), (moments, rest)
+
+    @functools.cached_property
+    def _is_elementwise(self) -> bool:
+        return isinstance(self._build(current_algorithm(self._state).learning_rate), Elementwise)
 
     def _build(self, rate: Real) -> optax.GradientTransformation:
         return current_algorithm(self._state).make_optimizer(rate)

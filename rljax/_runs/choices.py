@@ -16,7 +16,7 @@ from rljax._runs.schema import Settings
 from rljax._runs.traits import PIXELS, Traits
 from rljax.envs._adapters.host.observations import channels_last
 
-STEPS = 1_000_000
+STEPS, LONG_STEPS = 1_000_000, 5_000_000
 
 
 class Sizes(NamedTuple):
@@ -113,6 +113,12 @@ def _choose(task: Traits, given: Settings) -> Settings:
     are_pixels = all(x.dtype == jnp.uint8 and x in task.pictures for x in numbers)
     default(normalize_obs=not are_pixels, normalize_rewards=True)
     default(anneal_steps=None if settings.get("desired_kl") else settings["steps"], anneal_to=0.1)
+    is_long = settings["steps"] >= LONG_STEPS and settings["algorithm"] == "ppo"
+    if is_long and not (task.num_reals or task.is_game or "entropy_coef" in settings):
+        # Under an entropy bonus, an action that has died out stays dead, and a long run stalls.
+        default(barrier_coef=0.02)
+    if settings.get("barrier_coef"):
+        default(entropy_coef=0.0)
     # In self-play, a small bonus gives a player that knows few openings.
     default(entropy_coef=0.0 if task.num_reals else 0.3 if task.is_game else 0.01)
     if settings["algorithm"] == "vpg":

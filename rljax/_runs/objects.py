@@ -94,6 +94,8 @@ def make_algorithms(runs: list[Settings]) -> list[Algorithm]:
             length, end = anneal_iterations(settings), rate * settings["anneal_to"]
             warmup = warmup and min(warmup / batch_size(settings), length)
             fields["learning_rate"] = anneal(rate, end, length, warmup=warmup)
+            if (barrier := fields.get("barrier_coef")) is not None:
+                fields["barrier_coef"] = anneal(barrier, barrier * settings["anneal_to"], length)
             if (growth := settings["horizon_growth"]) and (gamma := fields["gamma"]) is not None:
                 fields["gamma"] = anneal(gamma, 1 - (1 - gamma) / growth, length)
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:

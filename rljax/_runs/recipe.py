@@ -68,6 +68,8 @@ def recipe(env: Env | HostEnv, steps: float = STEPS, **settings: Any) -> Recipe:
         # The other settings depend only on whether it has a memory.
         is_recurrent = isinstance(options["network"], RecurrentNetwork)
         implied |= {"network": "gru" if is_recurrent else "mlp", "critic_only": []}
+        # Its distribution may be one that has no barrier.
+        implied["barrier_coef"] = None
     given = {name: _read(name, x) for name, x in ({"steps": steps} | settings).items()}
     if "devices" in given:
         if "mesh" in options:

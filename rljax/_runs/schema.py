@@ -129,7 +129,7 @@ RUN = {
     "normalize_rewards": Setting(bool, "Scale rewards by the running deviation of the return."),
     "reward_clip": Setting(float, "A limit on the scaled rewards.", optional=True, low=0),
     "anneal_steps": count(
-        "The learning rate falls linearly over this many steps, then holds; None for a constant.",
+        "The learning rate and any barrier_coef fall over this many steps; None for constants.",
         high=2**53,
         optional=True,
     ),

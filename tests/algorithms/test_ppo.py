@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -125,3 +126,27 @@ def test_ppo_refuses_a_network_without_a_critic():
     )
     with pytest.raises(ValueError, match="value is None"):
         learner.update(KEY, learner.init(KEY, rljax.PPO(), OBS), random_trajectory())
+
+
+def test_the_barrier_pulls_legal_actions_towards_uniform_however_unlikely_they_are():
+    def apply(params, obs):
+        gear = rljax.Categorical(params + np.float32([0, 0, 0, 0, -1e9]), action_mask=obs > 0)
+        return rljax.Joint([gear, rljax.Normal(jnp.zeros(1), 0.0)]), 0.0
+
+    logits, legal, zeros = np.float32([0, -30, 1, 5, 0]), [1, 1, 1, 0, 1], np.zeros((2, 1))
+    learner = rljax.Learner(rljax.Network(lambda *_: logits, apply))
+    flags = dict(reward=zeros, terminated=zeros + 1, truncated=zeros)
+    action = [zeros.astype(int), zeros[..., None]]
+    steps = rljax.Trajectory(obs=np.tile(legal, (2, 1, 1)), action=action, **flags)
+    start = learner.init(KEY, rljax.PPO(barrier_coef=0.3, **ONE_STEP), np.ones(5))
+    state, metrics = learner.update(KEY, start, steps)
+    p = np.exp(logits[:3]) / np.exp(logits[:3]).sum()
+    assert_close(metrics["loss"], 0.3 * np.log(1 / 3 / p).mean())
+    assert_close(state.params, logits + np.append(0.3 * (1 / 3 - p), [0, 0]))
+
+
+def test_the_barrier_is_refused_without_a_discrete_action():
+    env = rljax.envs.make("Pendulum-v1")
+    trainer = rljax.Trainer(env, rljax.mlp(env.action_space))
+    with pytest.raises(ValueError, match=r"barrier_coef needs .* is a Normal"):
+        jax.eval_shape(lambda: trainer.run(trainer.init(KEY, rljax.PPO(barrier_coef=0.1)), 1))

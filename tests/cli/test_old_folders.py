@@ -55,7 +55,7 @@ def test_it_evaluates_as_it_did_and_trains_on(cli, tmp_path, monkeypatch, name):
     # Rewritten in today's format, it keeps its task and its clip.
     assert read_json(folder / "config.json")["reward_clip"] == 10
     cli("evaluate", folder)
-    assert formats == [True] * 3
+    assert formats == [True] * 5
 
 
 @pytest.mark.slow

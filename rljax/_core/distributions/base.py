@@ -62,6 +62,10 @@ class Distribution(Extensible):
     def _kl(self, other: Self) -> jax.Array:
         raise NotImplementedError
 
+    def _barrier(self) -> jax.Array | None:
+        """KL(uniform over the legal actions || self) of the discrete parts, if there are any."""
+        return None
+
 
 def is_distribution(x: Any) -> bool:
     return isinstance(x, Distribution)

@@ -10,6 +10,9 @@ import numpy as np
 from rljax._core import checks
 from rljax._core.distributions.base import Distribution, as_parameters
 
+# An action whose logit is this far below the best one is taken to be illegal.
+FORBIDDEN = -1e3
+
 
 class Categorical(Distribution):
     """One of `n` actions, with probabilities softmax(logits) over the legal ones.
@@ -78,6 +81,14 @@ class Categorical(Distribution):
         counts = (p > 0) & ~ruled_out
         terms = p * (jnp.where(counts, log_p, 0) - jnp.where(counts, log_q, 0))
         return _reduce(terms + jnp.where(ruled_out & ~jnp.isneginf(log_p), jnp.inf, 0.0))
+
+    def _barrier(self) -> jax.Array:
+        logits = self._shifted_logits()
+        # Your own network may also forbid an action by a huge negative logit.
+        is_legal = logits > FORBIDDEN
+        count = _reduce(is_legal.astype(logits.dtype))
+        mean = _reduce(jnp.where(is_legal, logits, 0)) / count
+        return jnp.log(_reduce(jnp.exp(logits)) / count) - mean
 
     def _noise(self, key: jax.Array) -> jax.Array:
         # Drawn flat, since a short last axis keeps the generator from being vectorised.

@@ -90,6 +90,12 @@ class Joint(Distribution):
         pairs = zip(*(self._pieces("other", d.parts) for d in (self, other)), strict=True)
         return functools.reduce(jnp.add, [p.kl(q) for p, q in pairs])
 
+    def _barrier(self) -> jax.Array | None:
+        pairs = [(part, part._barrier()) for _, part in self._groups()]
+        if all(x is None for _, x in pairs):
+            return None
+        return self._total([jnp.zeros(part._batch_shape) if x is None else x for part, x in pairs])
+
     def _noise(self, key: jax.Array) -> PyTree:
         keys = jax.random.split(key, self._structure().num_leaves)
 
