@@ -20,7 +20,7 @@ rljax.configure_cpu(4)
 
 # Every worker, every process that a test starts and every later run shares what was compiled.
 CACHE = {
-    "jax_compilation_cache_dir": str(Path(__file__).parent / ".pytest_cache" / "compiled"),
+    "jax_compilation_cache_dir": str(Path(__file__).parent / ".pytest_cache" / "d" / "compiled"),
     "jax_persistent_cache_min_compile_time_secs": 0.05,
 }
 for name, value in CACHE.items():

@@ -62,3 +62,7 @@ def run_python(script, timeout=240, cwd=ROOT):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def weights_of(state):
+    return state.params, state.obs_stats

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
-from rljax._core.distributions import (
+from rljax import (
     Beta,
     Categorical,
     Joint,

@@ -1,4 +1,5 @@
 import re
+import types
 import warnings
 from functools import partial
 
@@ -11,9 +12,8 @@ from scipy.special import expit
 
 import rljax
 from rljax._networks import cpu_gradients, layers
-from rljax._networks.architectures import actor_of
-from rljax._networks.model import model_of
 from tests.support import assert_close
+from tests.training.toys import Guess
 
 KEY = jax.random.key(0)
 TWO, BOX = rljax.Discrete(2), rljax.Box(-1, 3, (2,))
@@ -25,6 +25,10 @@ def noisy(network, obs):
     rng = np.random.default_rng(0)
     shapes = jax.eval_shape(network.init, KEY, obs)
     return jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), shapes)
+
+
+def first_carry(network):
+    return [network.initial_carry] if isinstance(network, rljax.RecurrentNetwork) else []
 
 
 def affine(layer, x):
@@ -177,18 +181,18 @@ def test_the_arithmetic_does_not_grow_with_equal_branches(branch):
 def test_the_actor_alone_gives_the_same_policy(build, options):
     network, obs = build(TWO, **options), {"x": OBS, "secret": OBS}
     params = noisy(network, obs)
-    actor, own, hidden = actor_of(network, params)
-    seen = {name: x for name, x in obs.items() if name not in hidden}
-    assert "critic" not in own and ("secret" in seen) == ("critic_only" not in options)
+    trainer = rljax.Trainer(Guess(lambda coin: obs), network)
+    actor, own = trainer.policy(types.SimpleNamespace(params=params), critic=False)
+    seen = {name: x for name, x in obs.items() if name != options.get("critic_only")}
+    assert "critic" not in own
     assert jax.tree.map(np.shape, jax.eval_shape(actor.init, KEY, seen)) == jax.tree.map(
         np.shape, own
     )
-    whole = model_of(network).step(params, obs, model_of(network).first_carry())[0]
+    whole = network.apply(params, obs, *first_carry(network))[0]
     for given in obs, seen:
-        alone, carry = model_of(actor).step(own, given, model_of(actor).first_carry())
-        assert_close(alone.distribution, whole.distribution, 0)
-        assert alone.value is None and "critic" not in (carry or ())
-    assert actor_of(rljax.Network(network.init, partial(network.apply)), params) is None
+        policy, value, *carry = actor.apply(own, given, *first_carry(actor))
+        assert_close(policy, whole, 0)
+        assert value is None and not any("critic" in x for x in carry)
 
 
 @pytest.mark.parametrize("shape", [(4, 84, 84), (3, 210, 160), (17, 19, 19), (1, 28, 28)])
@@ -225,11 +229,9 @@ def test_raw_keys_and_no_rank_promotion(build, continuous):
     network = build({"gear": TWO, "push": [BOX] * 8}, continuous=continuous)
 
     def loss(params, key, obs):
-        out = model_of(network).step(params, obs, model_of(network).first_carry())[0]
-        x = out.distribution.sample(key)
-        return (
-            out.distribution.log_prob(x) + out.distribution.to_action(x)["push"][0][0] + out.value
-        )
+        out = network.apply(params, obs, *first_carry(network))
+        x = out[0].sample(key)
+        return out[0].log_prob(x) + out[0].to_action(x)["push"][0][0] + out[1]
 
     def gradients(key, obs):
         return jax.vmap(jax.grad(loss), (None, None, 0))(network.init(key, obs[0]), key, obs)

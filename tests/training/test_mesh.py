@@ -12,11 +12,10 @@ import pytest
 from jax.sharding import AxisType
 
 import rljax
-from rljax._training.state import weights_of
 from tests.learning import wide
 from tests.learning.test_sharded import two_updates
 from tests.learning.wide import ADAM, assert_split, mesh_of, split_over
-from tests.support import ROOT, assert_close, compilations, to_numpy
+from tests.support import ROOT, assert_close, compilations, to_numpy, weights_of
 from tests.training.test_overlap import gymnasium_cartpole
 from tests.training.toys import KEY, cartpole, score
 

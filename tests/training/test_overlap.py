@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import rljax
-from rljax._training.state import weights_of
 from tests.envs.toys import Counter, host
 from tests.learning.wide import SGD, assert_split, mesh_of, networks, split_over
-from tests.support import assert_close, distance
+from tests.support import assert_close, distance, weights_of
 from tests.training.toys import KEY, score
 
 PLAIN, SCANNED, UNROLLED = networks(2)
@@ -65,7 +64,9 @@ def test_the_policy_that_acts_is_exactly_one_update_old(overlapped):
         old, state = state, acted.replace(params=state.params, obs_stats=stats)
         state, _ = plain.update(state, steps)
     result, _ = overlapped.run(overlapped.init(KEY, SGD), 4)
-    assert_close((weights_of(result), result.acting), (weights_of(state), weights_of(old)), 1e-4)
+    assert_close(
+        (weights_of(result), weights_of(result.acting)), (weights_of(state), weights_of(old)), 1e-4
+    )
     assert distance(result.params, plain.run(plain.init(KEY, SGD), 4)[0].params) > 1e-3
 
 
