@@ -21,7 +21,7 @@ from rljax._core.distributions.base import is_distribution
 from rljax._core.jaxprs import is_read
 from rljax._core.records import PyTree, Record, static
 from rljax._core.spaces import Box, Discrete, fit_to_space
-from rljax._core.trees import is_float, name_of, named_entries, repeat, same_structure
+from rljax._core.trees import is_float, name_of, named_entries, repeat, same_structure, select
 from rljax._networks.architectures import actor_of
 from rljax._networks.contract import AnyNetwork, Output, RecurrentNetwork
 from rljax._networks.model import Model, model_of
@@ -108,9 +108,8 @@ class Policy:
             obs = converted(obs)
             first = network.init(key, obs)
             if has_integer_stats(params):
-                first = with_integer_stats(
-                    model_of(network), first, repeat(repeat(obs, 1), 1), None
-                )
+                batch = repeat(repeat(obs, 1), 1)
+                first = with_integer_stats(model_of(network), first, batch, None)
             return joined(first, initial_obs_stats(obs))
 
         def is_frozen(path: str) -> bool:
@@ -127,15 +126,17 @@ class Policy:
     def _unread(self, params: PyTree, example: PyTree) -> frozenset[str]:
         """The entries of an observation that only the critic reads, now or from its memory."""
 
-        def step(carry: PyTree, obs: PyTree) -> tuple[PyTree, Output]:
-            out, after = self.model.step(params, obs, carry)
-            after = jax.tree.map(lambda new, old: new.astype(old.dtype), after, carry)
-            return after, out.replace(value=None)
+        def outputs(params: PyTree, obs: PyTree) -> PyTree:
+            def step(carry: PyTree, _: None) -> tuple[PyTree, Output]:
+                out, after = self.model.step(params, obs, carry)
+                return select(np.True_, after, carry), out.replace(value=None)
 
-        def outputs(obs: PyTree) -> PyTree:
-            return jax.lax.scan(step, self.model.first_carry(), repeat(obs, 2))[1]
+            return jax.lax.scan(step, self.model.first_carry(), length=2)[1]
 
-        entries = named_entries(is_read(outputs, example)[0])
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)), params
+        )
+        entries = named_entries(is_read(outputs, shapes, example)[1])
         return frozenset(name for name, x in entries.items() if not any(jax.tree.leaves(x)))
 
 

@@ -42,7 +42,10 @@ class Optimizer:
         return self._converted(self.pack, params, opt_state)
 
     def from_loop(self, params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
-        return self._converted(self.unpack, params, opt_state)
+        params, opt_state = self._converted(self.unpack, params, opt_state)
+        # As it came, since parameters that a user has put in may have other units.
+        structure = jax.tree.structure(self._state.opt_state)
+        return params, jax.tree.unflatten(structure, jax.tree.leaves(opt_state))
 
     def tree_of(self, params: PyTree) -> PyTree:
         """From the parameters that `step` takes."""

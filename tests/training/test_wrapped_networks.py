@@ -135,3 +135,12 @@ def test_its_policy_needs_no_entry_that_only_the_critic_reads(kind):
     assert_close(network.apply(params, obs, *carry)[0], expected)
     with pytest.raises(ValueError, match=r"must have the entries \['x'\]"):
         network.apply(params, {"secret": 1.0}, *carry)
+
+
+def test_weights_from_outside_the_trainer_train_on_without_statistics():
+    trainer, obs = rljax.Trainer(Guess(show), INNER, **SIZES), show(jnp.int32(0))
+
+    def run():
+        return trainer.run(trainer.init(KEY, VPG).replace(params=INNER.init(KEY, obs)), 2)[0]
+
+    assert jax.eval_shape(run).params["actor"]["obs_units"][0].stats is None

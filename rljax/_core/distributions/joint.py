@@ -91,10 +91,10 @@ class Joint(Distribution):
         return functools.reduce(jnp.add, [p.kl(q) for p, q in pairs])
 
     def _barrier(self) -> jax.Array | None:
-        pairs = [(part, part._barrier()) for _, part in self._groups()]
+        pairs = [(batch_of(part).shape, part._barrier()) for _, part in self._groups()]
         if all(x is None for _, x in pairs):
             return None
-        return self._total([jnp.zeros(part._batch_shape) if x is None else x for part, x in pairs])
+        return self._total([jnp.zeros(shape) if x is None else x for shape, x in pairs])
 
     def _noise(self, key: jax.Array) -> PyTree:
         keys = jax.random.split(key, self._structure().num_leaves)
