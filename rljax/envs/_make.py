@@ -47,7 +47,8 @@ def make(name: str, /, **options: Any) -> Any:
     """
     env = make_stored(name, options, format_1=False)
     if name not in _BUILT_IN:
-        env._built_with = vars(env).get("_built_with", {}) | {"name": name, "options": options}
+        own = vars(env).get("_built_with") or {}
+        env._built_with = own | {"name": name, "options": options}
     # Only here, so that a stored run with such an option still resumes.
     if name.startswith("gymnax:"):
         gymnax.refuse_unread_options(env, options)
